@@ -1,0 +1,1 @@
+"""The one pass: check images, tokenise, write and resume, locally or on Ray."""

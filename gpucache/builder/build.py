@@ -1,0 +1,202 @@
+"""`build_cache`: from the user's options to a job."""
+
+import codecs
+import dataclasses
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from gpucache.builder.coordinator import run_build
+from gpucache.builder.options import ImagePolicy, Job
+from gpucache.errors import OptionError, require_choice, require_integers
+from gpucache.recipes.chat import Chat
+from gpucache.recipes.processors import is_name, load_processor, model_config, with_overrides
+from gpucache.recipes.recipe import Recipe
+from gpucache.recipes.registry import default_recipe, is_built_in, make_recipe
+from gpucache.recipes.stock import Stock
+from gpucache.recipes.template import TrainOn, tokenizer_of
+from gpucache.sources.discover import Data, open_sources
+from gpucache.sources.example import Example
+from gpucache.sources.reader import Entry, read_entries
+from gpucache.sources.schemas import FIELDS
+from gpucache.sources.source import ReadOptions
+from gpucache.sources.storage import is_url
+
+_ROWS_PEEKED = 256
+
+
+def build_cache(
+    data: Data,
+    *,
+    out: str | os.PathLike[str],
+    model: Any = None,
+    recipe: str | Recipe | None = None,
+    media_dir: str | os.PathLike[str] | None = None,
+    store: str = "raw",
+    max_pixels: int | None = None,
+    workers: int | None = None,
+    max_rejected: float = 0.05,
+    encoding: str | None = None,
+    exif: str = "apply",
+    overwrite: bool = False,
+    ray_address: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    train_on: str = "assistant",
+    processor_options: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    fingerprint: str | None = None,
+    allow_urls: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    max_image_pixels: int = ImagePolicy.max_image_pixels,
+    max_image_bytes: int = ImagePolicy.max_image_bytes,
+    max_row_bytes: int = ReadOptions.max_row_bytes,
+    max_json_depth: int = ReadOptions.max_json_depth,
+    max_images: int = ReadOptions.max_images,
+    quiet: bool = False,
+) -> Path:
+    """Build a cache in one pass, or resume it, extend it or find it up to date. Returns its folder.
+
+    The options are those of `gpucache build --help`. Safe to call from every rank at once.
+
+    Args:
+        data: files, globs, folders or URLs, or any iterable of dicts.
+        model: a hub name, a folder, "bytes", or a processor or tokenizer object.
+        recipe: "visualglm", "chat", "seq2seq", "text" or a `Recipe` of your own. By default, the model's.
+        fingerprint: names the content of rows from Python. Without it they are never reused or resumed.
+    """
+    require_integers(
+        1,
+        max_pixels=max_pixels,
+        max_row_bytes=max_row_bytes,
+        max_json_depth=max_json_depth,
+        max_images=max_images,
+    )
+    require_choice("train_on", train_on, ("assistant", "last", "all"))
+    if not isinstance(recipe, Recipe):
+        require_choice("recipe", recipe or "chat", ("visualglm", "chat", "seq2seq", "text"))
+    if is_url(os.fspath(out)):
+        raise OptionError(
+            f"out must be a local or mounted folder, because a cache is memory-mapped, not {out}"
+        )
+    policy = ImagePolicy(
+        store=store, exif=exif, max_image_pixels=max_image_pixels, max_image_bytes=max_image_bytes
+    )
+    reading = ReadOptions(
+        encoding=_checked_encoding(encoding),
+        columns=_checked_columns(columns or {}),
+        storage_options=storage_options or {},
+        max_row_bytes=max_row_bytes,
+        max_json_depth=max_json_depth,
+        max_images=max_images,
+    )
+    sources = open_sources(data, reading, fingerprint)
+    schema, entries = _peek_schema(read_entries(sources))
+    overrides = json.loads(json.dumps(dict(processor_options or {})))
+    if max_pixels is not None:
+        overrides["max_pixels"] = int(max_pixels)
+    if isinstance(recipe, Recipe):
+        chosen = _own_recipe(recipe, model, overrides, train_on)
+    else:
+        chosen = _built_in_recipe(
+            recipe, model, schema, overrides, cast(TrainOn, train_on), trust_remote_code
+        )
+    if store == "fit" and chosen.pixels is None:
+        reason = "runs its stock processor at load time" if isinstance(chosen, Stock) else "takes no images"
+        raise OptionError(f"store='fit' does not apply: this model {reason}.")
+    job = Job(
+        out=Path(out).expanduser().absolute(),
+        model=os.fspath(model) if is_name(model) else _name_of(chosen),
+        recipe=chosen,
+        images=policy,
+        processor_options=overrides,
+        storage_options=reading.storage_options,
+        media_dir=None if media_dir is None else _absolute(os.fspath(media_dir)),
+        allow_urls=allow_urls,
+        workers=workers,
+        ray_address=ray_address,
+        max_rejected=max_rejected,
+        overwrite=overwrite,
+        quiet=quiet,
+    )
+    run_build(job, sources, entries)
+    return job.out
+
+
+def _peek_schema(entries: Iterator[Entry]) -> tuple[str, Iterator[Entry]]:
+    """The schema of the first usable row; "pair" only if no early row has an image."""
+    seen, schema = [], None
+    for entry in itertools.islice(entries, _ROWS_PEEKED):
+        seen.append(entry)
+        if isinstance(example := entry.example, Example):
+            schema = (
+                "messages"
+                if example.schema == "pair" and (example.images or len(example.turns) > 2)
+                else example.schema
+            )
+            if schema != "pair":
+                break
+    return schema or "messages", itertools.chain(seen, entries)
+
+
+def _built_in_recipe(
+    kind: str | None,
+    model: Any,
+    schema: str,
+    overrides: Mapping[str, Any],
+    train_on: TrainOn,
+    trust_remote_code: bool,
+) -> Recipe:
+    if model is None:
+        raise OptionError(
+            "model is needed: a hub name, a folder, 'bytes', or a processor or tokenizer object"
+        )
+    processor, config = load_processor(model, trust_remote_code=trust_remote_code), model_config(model)
+    kind = kind or default_recipe(processor, config, schema)
+    if model == "bytes" and overrides.keys() == {"max_pixels"}:  # it has a geometry, but no image processor
+        return make_recipe(kind, processor, train_on).limited(overrides)
+    recipe = make_recipe(kind, with_overrides(processor, overrides), train_on)
+    return (
+        dataclasses.replace(recipe, model_type=config.get("model_type"))
+        if isinstance(recipe, Chat)
+        else recipe
+    )
+
+
+def _own_recipe(recipe: Recipe, model: Any, overrides: Mapping[str, Any], train_on: str) -> Recipe:
+    if overrides or train_on != "assistant":
+        raise OptionError("max_pixels, processor_options and train_on do not apply to a recipe of your own.")
+    if is_built_in(getattr(recipe, "name", "text")):
+        raise OptionError(f"{type(recipe).__name__} needs a `name` that no built-in recipe has.")
+    return recipe if model is None else dataclasses.replace(recipe, processor=load_processor(model))
+
+
+def _name_of(recipe: Recipe) -> str:
+    return (
+        getattr(tokenizer_of(recipe.processor), "name_or_path", "")
+        or type(recipe.processor or recipe).__name__
+    )
+
+
+def _absolute(location: str) -> str:
+    return location if is_url(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def _checked_encoding(encoding: str | None) -> str | None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except LookupError:
+        raise OptionError(f"encoding {encoding!r} is unknown. Try gbk, big5, shift_jis or cp1252.") from None
+    return encoding and codecs.lookup(encoding).name
+
+
+def _checked_columns(columns: Mapping[str, str]) -> dict[str, str]:
+    """A field may be named by any of its usual keys: `img=photo` is `image=photo`."""
+    field_of = {alias: name for name, aliases in FIELDS.items() for alias in aliases}
+    if not isinstance(columns, Mapping) or columns.keys() - field_of.keys():
+        raise OptionError(
+            f"columns maps a field to your column's name, and the fields are {', '.join(FIELDS)}; got {columns!r}"
+        )
+    return {field_of[name]: column for name, column in columns.items()}

@@ -1,0 +1,55 @@
+"""`--store fit`: an image re-encoded no larger than the recipe's first resize."""
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from gpucache.builder.images import Stored, encode_png
+from gpucache.decode.cpu import CpuBackend
+from gpucache.decode.jobs import EncodedImage
+from gpucache.recipes.geometry import Geometry, Resize
+from gpucache.store.shard_reader import Bytes
+
+# Quality rises until the mean error, in levels of 255, is within this.
+_TOLERANCE = 1.95
+_QUALITIES = (95, 97, 99)
+_TYPICAL_BYTES_PER_PIXEL = 0.7
+
+
+def needed_size(stored: Stored, geometry: Geometry) -> tuple[int, int]:
+    """Upright, and before any crop, so that the loader's geometry applies unchanged."""
+    height, width, (top, left, bottom, right) = geometry.resizes[0]
+    own_height, own_width = stored.upright_size
+    return min(own_height, round(height / (bottom - top))), min(own_width, round(width / (right - left)))
+
+
+def estimated_bytes(stored: Stored, geometry: Geometry) -> int:
+    height, width = needed_size(stored, geometry)
+    if (height, width) == stored.upright_size:
+        return len(stored.content)
+    return min(len(stored.content), round(height * width * _TYPICAL_BYTES_PER_PIXEL))
+
+
+def shrink(stored: Stored, geometry: Geometry, backend: CpuBackend) -> Stored:
+    """The original is kept where it is no larger: a copy would cost more and be worse."""
+    size = needed_size(stored, geometry)
+    if size == stored.upright_size:
+        return stored
+    image = EncodedImage(
+        np.frombuffer(stored.content, np.uint8), *stored[1:4], Geometry((Resize(*size),), ()), -1
+    )
+    height, width = image.view_sizes()[0]
+    pixels = np.empty((height, width, 4), np.uint8)
+    backend.decode(image, [pixels])
+    content = _encode(np.ascontiguousarray(pixels[..., :3]))
+    if len(content) >= len(stored.content) and 2 * height * width > stored.height * stored.width:
+        return stored
+    return Stored(content, height, width, stored.orientation, (*stored.notes, "images shrunk to fit"))
+
+
+def _encode(pixels: Bytes) -> bytes:
+    for quality in _QUALITIES:
+        content: bytes = simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="444", fastdct=False)
+        if np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean() <= _TOLERANCE:
+            return content
+    return encode_png(Image.fromarray(pixels))

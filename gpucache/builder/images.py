@@ -1,0 +1,171 @@
+"""Checks an image by decoding it, and converts it if the backends would not decode it alike."""
+
+import contextlib
+import functools
+import io
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from gpucache.builder import jpeg
+from gpucache.builder.options import ImagePolicy
+from gpucache.errors import RowError
+
+# Not every format that Pillow knows: EPS, for one, is decoded by running a program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "ICO")
+_HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_BULKY_PNG_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
+_ORIENTATION = 0x0112
+
+
+class Stored(NamedTuple):
+    content: bytes
+    height: int  # of `content`, before any rotation
+    width: int
+    orientation: int
+    notes: tuple[str, ...] = ()
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
+
+
+def check_image(content: bytes, policy: ImagePolicy) -> Stored:
+    """The form in which to store an image. Raises RowError if it is not a whole picture."""
+    try:
+        stored = _plain_jpeg(content, policy) or _through_pillow(content, policy)
+    except RowError:
+        raise
+    except Image.DecompressionBombError:
+        raise _too_large("its size", policy) from None
+    except Image.UnidentifiedImageError:
+        if content[4:8] == b"ftyp" and content[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
+            raise RowError(
+                "unsupported image", "HEIC needs the extra `heic`: pip install pillow-heif"
+            ) from None
+        start = f"it begins with {content[:24]!r}" if content else "it is empty"
+        raise RowError("undecodable image", f"not a known image format ({start})") from None
+    except Exception as error:  # Pillow's plugins raise many kinds for damaged input
+        raise RowError("undecodable image", str(error) or type(error).__name__) from None
+    if policy.exif == "ignore" or stored.orientation == 1:
+        return stored._replace(orientation=1)
+    return stored._replace(notes=(*stored.notes, "images turned upright by EXIF"))
+
+
+def _plain_jpeg(content: bytes, policy: ImagePolicy) -> Stored | None:
+    if (header := jpeg.read_header(content)) is None:
+        return None
+    _require_size(header.height, header.width, policy)
+    if not jpeg.decodes_alike_everywhere(content, header):
+        return None
+    orientation = 1
+    if header.has_metadata:
+        with _strict_pillow(policy), Image.open(io.BytesIO(content), formats=["JPEG"]) as image:
+            orientation = _orientation(image)
+    return Stored(content, header.height, header.width, orientation)
+
+
+def _through_pillow(content: bytes, policy: ImagePolicy) -> Stored:
+    with _strict_pillow(policy):
+        try:
+            image = _load(content, policy)
+        except ValueError:
+            if not content.startswith(b"\x89PNG"):
+                raise
+            content = _without_text(content)  # Pillow refuses text that unpacks to more than 1 MB
+            image = _load(content, policy)
+        orientation, animated = (
+            _orientation(image),
+            getattr(image, "is_animated", False) and image.format != "MPO",
+        )
+        plain = image.format == "PNG" and content[24] == 8 and image.mode in ("RGB", "L")
+        if plain and not animated and not image.has_transparency_data:
+            return Stored(content, image.height, image.width, orientation)
+        flat, notes = _flatten(image)
+    if animated:
+        notes.append("animations reduced to their first frame")
+    return Stored(encode_png(flat), flat.height, flat.width, orientation, (*notes, "images converted to PNG"))
+
+
+def _load(content: bytes, policy: ImagePolicy) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=_formats())
+    _require_size(image.height, image.width, policy)
+    image.load()
+    return image
+
+
+def _flatten(image: Image.Image) -> tuple[Image.Image, list[str]]:
+    """The picture in 8-bit RGB or grey, and what that took."""
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image, np.float32)
+        white = max(1.0, float(values.max())) if image.mode == "F" else max(65535.0, float(values.max()))
+        levels = (np.nan_to_num(values).clip(0) * (255 / white)).round().astype(np.uint8)
+        if (clear := image.info.get("transparency")) is not None:
+            levels[values == clear] = 255
+        return Image.fromarray(levels), ["deep images scaled to 8 bits"]
+    if image.has_transparency_data:
+        ground = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(ground, image.convert("RGBA")).convert("RGB"), ["images put on white"]
+    return image.convert("L" if image.mode in ("1", "L") else "RGB"), []
+
+
+def encode_png(image: Image.Image) -> bytes:
+    content = io.BytesIO()
+    image.info.clear()
+    image.save(content, "PNG", compress_level=3)
+    return content.getvalue()
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        value = image.getexif().get(_ORIENTATION)
+    except Exception:  # broken metadata does not spoil the picture
+        return 1
+    return int(value) if value in range(1, 9) else 1  # type: ignore[arg-type]
+
+
+def _without_text(png: bytes) -> bytes:
+    kept, at = [png[:8]], 8
+    while at < len(png):
+        end = at + 12 + int.from_bytes(png[at : at + 4], "big")
+        if png[at + 4 : at + 8] not in _BULKY_PNG_CHUNKS:
+            kept.append(png[at:end])
+        at = end
+    return b"".join(kept)
+
+
+def _require_size(height: int, width: int, policy: ImagePolicy) -> None:
+    if height * width > policy.max_image_pixels:
+        raise _too_large(f"{width} x {height}", policy)
+
+
+def _too_large(size: str, policy: ImagePolicy) -> RowError:
+    return RowError(
+        "image too large", f"{size} is over {policy.max_image_pixels:,} pixels (--max-image-pixels)"
+    )
+
+
+@functools.cache
+def _formats() -> list[str]:
+    with contextlib.suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+@contextlib.contextmanager
+def _strict_pillow(policy: ImagePolicy) -> Iterator[None]:
+    """Our limit in place of Pillow's, and no leniency that the user's script may have switched on."""
+    saved = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = policy.max_image_pixels, False
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = saved

@@ -1,0 +1,106 @@
+"""Finds the file that a row's image path means."""
+
+import functools
+import os
+import stat
+import sys
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import xxhash
+
+from gpucache.builder.options import Job
+from gpucache.errors import RowError
+from gpucache.sources.example import ImageRef
+from gpucache.sources.storage import Stat, Storage, is_url, local_stat
+
+MISSING = "missing image"
+UNREADABLE = "unreadable image"
+
+
+class Found(NamedTuple):
+    key: bytes  # the same for every mention of one image
+    locations: tuple[str, ...]  # where it is; if missing, everywhere it is not; if embedded, empty
+    size: int
+    version: str = ""
+    content: bytes | None = None
+    error: RowError | None = None
+
+
+class MediaFinder:
+    """Looks under `media_dir`, then beside the manifest, then in the working folder."""
+
+    def __init__(self, job: Job) -> None:
+        self._storage = Storage(job.storage_options)
+        self._media_dir = job.media_dir
+        self._allow_urls = job.allow_urls
+        self._working_folder = os.getcwd()
+        self._real_folder = functools.lru_cache(4096)(os.path.realpath)
+
+    def find(self, reference: ImageRef, base: str) -> Found:
+        if isinstance(reference, bytes):
+            return Found(xxhash.xxh3_128_digest(reference), (), len(reference), content=reference)
+        reference = reference.removeprefix("file://")
+        if is_url(reference) and not self._allow_urls:
+            error = RowError(MISSING, f"{reference[:200]} is a URL; pass --allow-urls to fetch it")
+            return Found(_key(reference), (), 0, error=error)
+        tried: list[str] = []
+        for location in self._candidates(reference, base):
+            if location in tried:
+                continue
+            tried.append(location)
+            try:
+                real, status = self._resolve(location)
+            except (FileNotFoundError, NotADirectoryError, ValueError):
+                continue
+            except OSError as failure:
+                return Found(_key(location), (location,), 0, error=unreadable(location, failure))
+            if status.kind == "file":
+                return Found(_key(real), (location,), status.size, status.version)
+            error = RowError("not an image", f"{location} is a folder or a device; name an image file")
+            return Found(_key(real), (location,), status.size, status.version, error=error)
+        error = RowError(
+            MISSING, f"tried {', '.join(each[:300] for each in tried)}; fix the path or give --media-dir"
+        )
+        return Found(_key(tried[0]), tuple(tried), 0, error=error)
+
+    def _candidates(self, reference: str, base: str) -> Iterator[str]:
+        for spelling in _spellings(reference):
+            for folder in filter(None, (self._media_dir, base, self._working_folder)):
+                location = spelling if is_url(spelling) else os.path.join(folder, spelling)
+                yield location if is_url(location) else _for_file_system(location)
+
+    def _resolve(self, location: str) -> tuple[str, Stat]:
+        if is_url(location):
+            return location, self._storage.stat(location)
+        status = os.lstat(location)
+        if stat.S_ISLNK(status.st_mode):
+            return os.path.realpath(location), self._storage.stat(location)
+        folder, _, name = location.rpartition("/")
+        return f"{self._real_folder(folder or '/')}/{name}", local_stat(status)
+
+
+def unreadable(location: str, failure: OSError) -> RowError:
+    return RowError(
+        UNREADABLE, f"{location}: {failure.strerror}; make it readable and run the same command again"
+    )
+
+
+def _spellings(reference: str) -> Iterator[str]:
+    yield reference
+    tidied = reference.strip().replace("\\", "/")
+    yield tidied
+    yield unicodedata.normalize("NFC", tidied)
+    yield unicodedata.normalize("NFD", tidied)  # as macOS writes names
+
+
+def _for_file_system(path: str) -> str:
+    """Names on disk are UTF-8, even under a locale that cannot spell them."""
+    if path.isascii() or sys.getfilesystemencoding() == "utf-8":
+        return path
+    return os.fsdecode(path.encode("utf-8", "surrogateescape"))
+
+
+def _key(location: str) -> bytes:
+    return xxhash.xxh3_128_digest(location.encode("utf-8", "surrogatepass"), seed=1)

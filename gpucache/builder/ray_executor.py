@@ -1,0 +1,64 @@
+"""Chunks as Ray tasks. Every node must see the images and the output folder at the same paths."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from gpucache.builder.chunks import Chunk
+from gpucache.builder.executors import Executor, worker_died
+from gpucache.builder.options import Job
+from gpucache.builder.worker import Worker
+from gpucache.errors import CacheError, OptionError
+from gpucache.store.files import File
+from gpucache.store.manifest import MARKER
+
+_RETRIES = 3
+
+
+@contextlib.contextmanager
+def on_ray(job: Job, worker: Worker) -> Iterator[Executor]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise OptionError("--ray-address needs the extra `ray`: pip install ray") from None
+    connected_already = ray.is_initialized()
+    if not connected_already:
+        local: dict[str, Any] = {
+            "num_cpus": job.workers,
+            "include_dashboard": False,
+            "_node_ip_address": "127.0.0.1",
+        }
+        try:
+            ray.init(job.ray_address, log_to_driver=False, **(local if job.ray_address == "local" else {}))
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise OptionError(f"No Ray cluster answers at {job.ray_address!r}: {error}") from None
+    try:
+        # A task writes under fresh names, so Ray can rerun a lost one, and the sweep removes what it left.
+        task, shared = ray.remote(max_retries=_RETRIES)(_build), ray.put(worker)
+        marker = str(job.out / MARKER)
+
+        def submit(chunk: Chunk) -> Future[File]:
+            reference: Any = task.remote(shared, chunk, marker)
+            future: Future[File] = reference.future()
+            return future
+
+        yield Executor(submit, job.workers or max(1, int(ray.cluster_resources().get("CPU", 1))))
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    except ray.exceptions.RayError as error:
+        raise worker_died(type(error).__name__) from error
+    finally:
+        if not connected_already:
+            ray.shutdown()
+
+
+def _build(worker: Worker, chunk: Chunk, marker: str) -> File:
+    if not os.path.exists(marker):
+        folder = os.path.dirname(marker)
+        raise CacheError(
+            f"The Ray node {os.uname().nodename} does not see {folder}. Put --out on shared storage."
+        )
+    return worker(chunk)

@@ -1,0 +1,135 @@
+"""What `gpucache doctor` looks at."""
+
+import itertools
+import re
+import subprocess
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+
+from gpucache._host import usable_cpus
+from gpucache._text import printable
+from gpucache.bench import photos
+from gpucache.bench.baselines import sample_errors
+from gpucache.builder.build import build_cache
+from gpucache.decode.dali import has_hardware_decoder, installed_build
+from gpucache.decode.devices import dali_install_command, dali_installed
+from gpucache.decode.engine import GPU_TOLERANCE
+from gpucache.errors import GpuCacheError
+from gpucache.loading.dataset import CachedDataset
+from gpucache.loading.loader import GpuCachedLoader
+
+_SECONDS_MEASURED = 1.0
+_GOOD_ENOUGH = 0.9  # of the best speed; fewer threads leave more of the host to training
+
+
+class Check(NamedTuple):
+    state: Literal["ok", "missing", "failed"]
+    subject: str
+    detail: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.state:9}{self.subject:18}{self.detail}")
+
+
+def check_stack() -> Iterator[Check]:
+    driver = _driver_cuda()
+    if driver:
+        yield Check("ok", "driver", f"supports CUDA {driver[0]}.{driver[1]}")
+    else:
+        yield Check("missing", "driver", "nvidia-smi finds no GPU; the cpu backend needs none")
+    build = f"{torch.__version__}, built for " + (
+        f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
+    )
+    if driver and not torch.cuda.is_available():
+        yield Check("failed", "torch", f"{build}, cannot use the GPU: {torch_install_command(driver)}")
+    else:
+        yield Check("ok", "torch", build)
+    yield _check_dali()
+    if not torch.cuda.is_available():
+        yield Check("missing", "hardware decoder", "there is no GPU")
+    elif has_hardware_decoder(torch.cuda.get_device_capability()):
+        yield Check(
+            "ok", "hardware decoder", f"{torch.cuda.get_device_name()} is of a generation that has one"
+        )
+    else:
+        yield Check(
+            "missing", "hardware decoder", f"{torch.cuda.get_device_name()} has none; CUDA kernels decode"
+        )
+
+
+def torch_install_command(driver: tuple[int, int]) -> str:
+    build = "cu130" if driver >= (13, 0) else "cu126" if driver >= (12, 0) else "cu118"
+    return f"pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{build}"
+
+
+def _driver_cuda() -> tuple[int, int] | None:
+    try:
+        output = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    match = re.search(r"CUDA[A-Z ]* Version: *(\d+)\.(\d+)", output)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _check_dali() -> Check:
+    if not dali_installed():
+        return Check("missing", "DALI", dali_install_command())
+    try:
+        version, cuda = installed_build()
+    except Exception as error:  # a broken native library fails in many ways
+        return Check("failed", "DALI", f"{error}: {dali_install_command()} --force-reinstall")
+    return Check("ok", "DALI", f"{version}, built for CUDA {cuda // 10}.{cuda % 10}")
+
+
+def check_decoding() -> Iterator[tuple[str, Check]]:
+    with tempfile.TemporaryDirectory() as folder:
+        data = photos.write_dataset(Path(folder), photos.generated(4), 4)
+        dataset = CachedDataset(
+            build_cache(data, out=Path(folder, "cache"), model="bytes", workers=1, quiet=True)
+        )
+        for backend in ("cpu", "dali")[: 1 + dali_installed()]:
+            subject = f"backend {backend}"
+            try:
+                error = max(sample_errors(dataset, backend, range(len(dataset))))
+            except GpuCacheError as failure:
+                yield backend, Check("failed", subject, str(failure))
+                continue
+            where = "GPU" if torch.cuda.is_available() else "CPU"
+            detail = f"a batch on the {where} is within {error:.2f} levels of Pillow's"
+            yield backend, Check("ok" if error <= GPU_TOLERANCE else "failed", subject, detail)
+
+
+def recommend(dataset: CachedDataset, backends: Sequence[str]) -> Iterator[str]:
+    if dataset._recipe.pixels is None or not dataset._cache.manifest.images:
+        yield "\nThis cache has no images that a backend decodes, so the defaults serve."
+        return
+    yield "\nSamples a second from this cache, with nothing else running:"
+    counts = sorted({min(2**power, usable_cpus()) for power in range(5)})
+    speeds = {}
+    for backend, threads in itertools.product(backends, counts):
+        speeds[threads, backend] = _samples_per_second(dataset, backend, threads)
+        yield f"  {backend:5}{threads:3} threads {speeds[threads, backend]:9,.0f}"
+    threads, backend = min(
+        each for each, speed in speeds.items() if speed >= _GOOD_ENOUGH * max(speeds.values())
+    )
+    yield f"Recommended: backend={backend!r}, num_threads={threads}, if each rank has that many cores."
+
+
+def _samples_per_second(dataset: CachedDataset, backend: str, threads: int) -> float:
+    with (
+        GpuCachedLoader(dataset, batch_size=8, backend=backend, num_threads=threads) as loader,
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        next(batches)
+        began, samples = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < _SECONDS_MEASURED:
+            samples += len(next(batches).sample_ids)
+    return samples / elapsed

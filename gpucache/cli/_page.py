@@ -1,0 +1,102 @@
+"""The page of `gpucache show --html`: one file, with no script and nothing to fetch."""
+
+import base64
+import collections
+import contextlib
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from gpucache._text import visible
+from gpucache.builder.summary import describe
+from gpucache.cli._preview import Preview
+from gpucache.cli._survey import survey
+from gpucache.decode.cpu import CpuBackend
+from gpucache.decode.jobs import EncodedImage
+from gpucache.decode.pictures import turn_upright
+from gpucache.errors import CacheError
+from gpucache.loading.samples import Samples
+from gpucache.store.cache import Cache
+from gpucache.store.files import open_inside
+from gpucache.store.index import scan
+from gpucache.store.manifest import REJECTED
+from gpucache.store.table import Ints
+
+_BARS = 12
+_THUMBNAIL = 384, 384
+_ROWS_PER_REASON = 10
+
+
+def page(cache: Cache, samples: Samples | None, previews: Sequence[Preview]) -> str:
+    found = survey(samples, 8) if samples is not None else None
+    pixels = samples.recipe.pixels if samples is not None else None
+    backend = CpuBackend(pixels.filter if pixels else "bicubic")
+    histograms = {"Tokens in a sample": _bars(found.lengths, found.counts)} if found else {}
+    if cache.manifest.images:
+        histograms["Longer edge of an image, in pixels"] = _bars(*_edges(cache))
+    environment = jinja2.Environment(
+        autoescape=True, finalize=lambda value: visible(value) if isinstance(value, str) else value
+    )
+    return environment.from_string(Path(__file__).with_name("_page.html").read_text(encoding="utf-8")).render(
+        name=cache.folder.name,
+        facts=[*describe(cache.folder, cache.manifest), *(found.lines() if found else [])],
+        histograms=histograms,
+        samples=[
+            (each, [view for image in each.images for view in _views(image, backend)]) for each in previews
+        ],
+        rejections=cache.manifest.rejections,
+        rejected_rows=_rejected_rows(cache),
+    )
+
+
+def _views(image: EncodedImage, backend: CpuBackend) -> list[dict[str, str]]:
+    """What the CPU backend delivers, before normalising."""
+    arrays = [np.empty((*size, 4), np.uint8) for size in image.view_sizes()]
+    backend.decode(image, arrays)
+    views = []
+    for array in arrays:
+        picture, content = turn_upright(Image.fromarray(array[..., :3]), image.orientation), io.BytesIO()
+        size = f"{picture.width} x {picture.height}"
+        picture.thumbnail(_THUMBNAIL)
+        picture.save(content, "JPEG", quality=88)
+        views.append({"size": size, "jpeg": base64.b64encode(content.getvalue()).decode()})
+    return views
+
+
+def _edges(cache: Cache) -> tuple[Ints, Ints]:
+    counts = collections.Counter[int]()
+    for numbers in scan(len(cache.index.images)):
+        rows = cache.index.images.take(numbers)
+        counts.update(np.maximum(rows["height"], rows["width"])[rows["size"] > 0].tolist())
+    return np.array(list(counts)), np.array(list(counts.values()))
+
+
+def _bars(values: Ints, counts: Ints) -> list[dict[str, Any]]:
+    least = int(values.min())
+    width = (int(values.max()) - least) // _BARS + 1
+    totals = np.bincount((values - least) // width, counts).astype(np.int64).tolist()
+    starts = range(least, least + width * len(totals), width)
+    labels = [f"{start:,}" + (f" to {start + width - 1:,}" if width > 1 else "") for start in starts]
+    return [
+        {"label": label, "count": total, "share": total / max(totals)}
+        for label, total in zip(labels, totals, strict=True)
+    ]
+
+
+def _rejected_rows(cache: Cache) -> dict[str, list[dict[str, Any]]]:
+    """The first rows for each reason. The list is only a report, so a damaged one is read as far as it goes."""
+    rows: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+    with (
+        contextlib.suppress(CacheError, ValueError, KeyError, TypeError),
+        open_inside(cache.folder / REJECTED) as stream,
+    ):
+        for row in map(json.loads, io.BufferedReader(stream)):  # type: ignore[type-var]
+            kind, _, detail = str(row["reason"]).partition(": ")
+            rows[kind] += [{**row, "detail": detail}] * (len(rows[kind]) < _ROWS_PER_REASON)
+    return rows

@@ -1,0 +1,24 @@
+"""Check the driver, torch and DALI, decode a batch on each backend, and recommend settings for a cache."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("cache", metavar="DIR", type=Path, nargs="?", help="measure this cache too")
+
+
+def run(options: argparse.Namespace) -> int:
+    from gpucache.cli._checks import check_decoding, check_stack, recommend
+    from gpucache.loading.dataset import CachedDataset
+
+    dataset = options.cache and CachedDataset(options.cache)
+    working = []
+    for check in check_stack():
+        print(check, flush=True)
+    for backend, check in check_decoding():
+        print(check, flush=True)
+        working += [backend] * (check.state == "ok")
+    for line in recommend(dataset, working) if dataset and working else ():
+        print(line, flush=True)
+    return 0 if working else 1

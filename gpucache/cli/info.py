@@ -1,0 +1,55 @@
+"""Describe a cache: its size, its lengths, what limits would cut, and what grouping or packing would save."""
+
+import argparse
+import json
+from pathlib import Path
+
+from gpucache._text import printable
+
+LIMITS = ("max_length", "max_source_length", "max_target_length", "max_pixels")
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    for name in LIMITS:
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", type=int, metavar="N", help=f"as the loader's {name}"
+        )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("cache", metavar="DIR", type=Path)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_limits(parser)
+    parser.add_argument(
+        "--batch-size", type=int, default=8, metavar="N", help="over all ranks, for the padding; default: 8"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    from gpucache.builder.summary import describe
+    from gpucache.cli._survey import open_samples, survey
+    from gpucache.errors import require_integers
+    from gpucache.store.manifest import FORMAT_VERSION
+
+    require_integers(1, batch_size=options.batch_size)
+    cache, samples = open_samples(options.cache, {name: getattr(options, name) for name in LIMITS})
+    manifest = cache.manifest
+    found = survey(samples, options.batch_size) if samples is not None else None
+    if options.json:
+        recipe, _, family = manifest.recipe.partition("/")
+        keys = ("samples", "images", "tokens", "rejected", "rejections", "model", "policies", "notes")
+        report = {
+            "format_version": FORMAT_VERSION,
+            **{key: getattr(manifest, key) for key in keys},
+            "recipe": recipe,
+            "family": family or None,
+            "vocab_size": manifest.tokenizer["size"],
+            "bytes": sum(file.size for file in manifest.files()),
+            **(found.to_json() if found else {}),
+        }
+        print(json.dumps(report, indent=2))
+        return
+    print(printable(f"{options.cache} (format {FORMAT_VERSION})"))
+    unknown = "Lengths are not known: they depend on a recipe or a processor that is given at load time."
+    for line in [*describe(options.cache, manifest), *(found.lines() if found else [unknown])]:
+        print(f"  {line}")

@@ -1,0 +1,30 @@
+"""A stored image at full size through Pillow, for stock processors and as the plain reference."""
+
+import io
+
+from PIL import Image, JpegImagePlugin, PngImagePlugin
+
+from gpucache.decode.jobs import FLIPS, EncodedImage
+from gpucache.store.shard_reader import Bytes
+
+
+def open_stored(data: Bytes) -> Image.Image:
+    """Not through `Image.open`, whose limit on pixels is not the one that the build applied."""
+    reader = JpegImagePlugin.JpegImageFile if data[0] == 0xFF else PngImagePlugin.PngImageFile
+    return reader(io.BytesIO(data.data))
+
+
+def upright_picture(image: EncodedImage) -> Image.Image:
+    picture = open_stored(image.data).convert("RGB")
+    picture.info.clear()  # or a processor would apply the EXIF orientation a second time
+    return turn_upright(picture, image.orientation)
+
+
+def turn_upright(picture: Image.Image, orientation: int) -> Image.Image:
+    if orientation >= 5:
+        picture = picture.transpose(Image.Transpose.TRANSPOSE)
+    for axis in FLIPS[orientation]:
+        picture = picture.transpose(
+            Image.Transpose.FLIP_LEFT_RIGHT if axis else Image.Transpose.FLIP_TOP_BOTTOM
+        )
+    return picture

@@ -1,0 +1,1 @@
+"""One module for each trainer. Importing one imports that trainer."""

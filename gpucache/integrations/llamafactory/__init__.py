@@ -1,0 +1,1 @@
+"""LLaMA-Factory, run by `gpucache llamafactory train`. Nothing here is for importing."""

@@ -1,0 +1,247 @@
+"""transformers' Trainer, fed by `GpuCachedLoader`."""
+
+import contextlib
+import functools
+import itertools
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+import transformers.trainer
+from torch.utils.data import RandomSampler, SequentialSampler
+from transformers import Trainer
+
+from gpucache.errors import OptionError
+from gpucache.integrations.accelerate import gather_for_metrics
+from gpucache.loading.batch import Batch
+from gpucache.loading.dataset import CachedDataset
+from gpucache.loading.loader import GpuCachedLoader
+from gpucache.recipes.chat import require_packable_model
+from gpucache.recipes.recipe import IGNORE
+from gpucache.recipes.seq2seq import Seq2Seq
+
+__all__ = ["CachedTrainer", "CachedTrainerMixin"]
+
+_STATE_FILE = "gpucache_state.json"
+_ORDER_OPTIONS = {"shuffle", "pack", "group_by_length"}
+_DECODING_OPTIONS = {"backend", "dtype", "num_threads", "prefetch"}
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+class _Feed:
+    """The loader's epochs as one stream, cut into passes of equal length.
+
+    Trainer assumes that every epoch has as many steps, and with packing they differ by a few. Here what one
+    pass leaves over opens the next, where Trainer alone would drop it.
+    """
+
+    def __init__(self, loader: GpuCachedLoader) -> None:
+        self.loader = loader
+        self.dataset = loader.dataset
+        self.positioned = False
+        self._steps = len(loader)
+        self._skipped = 0
+        self._stream = itertools.chain.from_iterable(itertools.repeat(loader))
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        steps, self._skipped, self.positioned = self._steps - self._skipped, 0, True
+        return itertools.islice(self._stream, steps)
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self.positioned:
+            self.loader.set_epoch(epoch)
+
+    def after(self, batches: int) -> "_Feed":
+        """The saved state has already moved the loader, so this only shortens the pass."""
+        self._skipped = batches
+        return self
+
+
+class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
+    """Put it before a Trainer subclass, as in `class Mine(CachedTrainerMixin, Seq2SeqTrainer)`.
+
+    Args:
+        loader_options: `pack`, `group_by_length` and `shuffle` for training; `backend`, `dtype`,
+            `num_threads` and `prefetch` for every loader. The rest follows from the training arguments.
+    """
+
+    def __init__(
+        self, *arguments: Any, loader_options: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        self._loader_options = dict(loader_options or {})
+        if unknown := self._loader_options.keys() - _ORDER_OPTIONS - _DECODING_OPTIONS:
+            raise OptionError(f"{sorted(unknown)} belong in the training arguments or in the CachedDataset.")
+        if options.get("data_collator") is not None:
+            raise OptionError(
+                "data_collator would be ignored, because the cache's recipe collates. Leave it out."
+            )
+        super().__init__(*arguments, **options)
+        self._feed: _Feed | None = None
+        self._checkpoint: str | None = None
+        self._loss_weight: float | None = None
+        self._evaluated: torch.Tensor | None = None  # the summed loss and the tokens, while evaluating
+        # On the instance, so that a subclass's own `compute_loss` is weighted too.
+        self.compute_loss: Callable[..., Any] = functools.partial(self._weighted_loss, self.compute_loss)
+        if isinstance(self.train_dataset, CachedDataset) and self.processing_class is not None:
+            self.train_dataset._check_processor(self.processing_class)
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, CachedDataset):
+            return super().get_train_dataloader()
+        order = {name: value for name, value in self._loader_options.items() if name in _ORDER_OPTIONS}
+        if order.get("pack"):
+            require_packable_model(getattr(getattr(self.model, "config", None), "model_type", None))
+        loader = self._loader(
+            self.train_dataset,
+            batch_size=self._train_batch_size,
+            seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
+            drop_last=self.args.dataloader_drop_last,
+            **{**self._sampling(), **order},
+        )
+        feed = _Feed(loader)
+        if self._checkpoint is not None and not self.args.ignore_data_skip:
+            if (saved := Path(self._checkpoint, _STATE_FILE)).exists():
+                loader.load_state_dict(json.loads(saved.read_text()))
+                feed.positioned = True
+            else:
+                warnings.warn(
+                    f"{saved} is missing, so the epoch's samples start from the beginning.", stacklevel=2
+                )
+        self._feed = self._feed or feed  # a callback may ask for a loader of its own
+        return feed
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        return self._evaluation_loader(dataset) or super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._evaluation_loader(test_dataset) or super().get_test_dataloader(test_dataset)
+
+    def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        self._loss_weight = inputs.loss_weight if isinstance(inputs, Batch) else None
+        try:
+            return super().training_step(model, inputs, *arguments, **options)
+        finally:
+            self._loss_weight = None
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        """The loss is the mean over all supervised tokens, so it does not depend on batches or ranks."""
+        if not isinstance(dataloader, GpuCachedLoader):
+            return super().evaluation_loop(dataloader, *arguments, **options)
+        self._evaluated = totals = torch.zeros(2, dtype=torch.float64)
+        try:
+            output = super().evaluation_loop(dataloader, *arguments, **options)
+        finally:
+            self._evaluated = None
+            dataloader.close()
+        loss, tokens = self.accelerator.reduce(totals.to(self.args.device, torch.float32), "sum").tolist()
+        if tokens:
+            output.metrics[f"{options.get('metric_key_prefix', 'eval')}_loss"] = loss / tokens
+        return output
+
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        if self._evaluated is None:
+            return super().prediction_step(model, inputs, *arguments, **options)
+        self.gather_function = functools.partial(gather_for_metrics, self.accelerator, inputs.copy())
+        tokens = inputs.loss_weight * inputs.num_tokens / self.args.world_size
+        loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
+        if loss is not None:
+            self._evaluated += torch.tensor([loss.item() * tokens, tokens], dtype=torch.float64)
+        return loss, logits, labels
+
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(self.train_dataset, CachedDataset):
+            return super()._inner_training_loop(*arguments, **options)
+        self._checkpoint, self._feed = options.get("resume_from_checkpoint"), None
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close_feed)
+            if not hasattr(Trainer, "get_resumed_dataloader"):  # older versions have no hook
+                stack.enter_context(
+                    mock.patch.object(transformers.trainer, "skip_first_batches", _Feed.after)
+                )
+            return super()._inner_training_loop(*arguments, **options)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, _Feed):
+            return dataloader.after(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _close_feed(self) -> None:
+        if self._feed is not None:
+            self._feed.loader.close()
+        self._checkpoint = None
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self._feed is not None and self.args.should_save:
+            Path(output_dir, _STATE_FILE).write_text(json.dumps(self._feed.loader.state_dict()))
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        if self._evaluated is not None:
+            return None  # each rank's own mean, which `prediction_step` weights
+        if self.args.average_tokens_across_devices:
+            batch_samples = [
+                {"labels": torch.full_like(each["labels"], IGNORE)}
+                if getattr(each, "loss_weight", 1) == 0
+                else each
+                for each in batch_samples
+            ]
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    def _weighted_loss(self, compute_loss: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        loss, weight = compute_loss(*arguments, **options), self._loss_weight
+        # Where Trainer has divided by all ranks' tokens itself, only a rank's repeated row is left to cancel.
+        counted = options.get("num_items_in_batch") is not None and self.args.average_tokens_across_devices
+        return loss if weight is None or (counted and weight) else loss * weight
+
+    def _sampling(self) -> dict[str, bool]:
+        strategy = getattr(self.args, "train_sampling_strategy", None)
+        if strategy == "group_by_length" or getattr(self.args, "group_by_length", False):
+            return {"group_by_length": True}
+        sampler = strategy if strategy == "batch_rebalance" else self._get_train_sampler()
+        if type(sampler) not in (RandomSampler, SequentialSampler):
+            raise OptionError(
+                f"The sampler {sampler!r} cannot be honoured. Use loader_options to set the order."
+            )
+        return {"shuffle": isinstance(sampler, RandomSampler)}
+
+    def _evaluation_loader(self, dataset: Any) -> GpuCachedLoader | None:
+        if not isinstance(dataset, CachedDataset):
+            return None
+        if self.args.batch_eval_metrics:
+            raise OptionError(
+                "batch_eval_metrics is not supported. Use preprocess_logits_for_metrics to save memory."
+            )
+        if getattr(self.args, "predict_with_generate", False) and not isinstance(dataset._recipe, Seq2Seq):
+            raise OptionError(
+                "predict_with_generate needs the recipe seq2seq: other samples contain their answers."
+            )
+        return self._loader(
+            dataset, batch_size=self.args.eval_batch_size, shuffle=False, processor=self.processing_class
+        )
+
+    def _loader(self, dataset: CachedDataset, **options: Any) -> GpuCachedLoader:
+        for kind in ("tp", "cp", "sp"):
+            if getattr(self, f"get_{kind}_size", lambda: 1)() > 1:
+                raise OptionError(
+                    f"{kind}_size above 1 is not supported: every rank is given samples of its own."
+                )
+        decoding = {name: value for name, value in self._loader_options.items() if name in _DECODING_OPTIONS}
+        ranks = {"rank": self.args.process_index, "world_size": self.args.world_size}
+        return GpuCachedLoader(dataset, device=self.args.device, **ranks, **decoding, **options)
+
+
+class CachedTrainer(CachedTrainerMixin, Trainer):  # type: ignore[misc]
+    """A Trainer whose `train_dataset` and `eval_dataset` are `CachedDataset`s."""

@@ -1,0 +1,1 @@
+"""Training time: `CachedDataset`, `Collator` and `Decoder`, and the `GpuCachedLoader` made of them."""

@@ -1,0 +1,54 @@
+"""Runs an iterator on a thread of its own, a bounded number of items ahead."""
+
+import atexit
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Prefetcher(Generic[T]):
+    """The iterator's errors reach the consumer in order. `close` must be called."""
+
+    def __init__(self, items: Iterator[T], depth: int, prepare_thread: Callable[[], None]) -> None:
+        self._ready: queue.SimpleQueue[T | BaseException] = queue.SimpleQueue()
+        self._room = threading.Semaphore(depth)
+        self.closed = False
+        self._process = os.getpid()
+        # A daemon, or an abandoned loop would block exit; joined at exit, or it could die inside torch.
+        self._thread = threading.Thread(
+            target=self._produce, args=(items, prepare_thread), name="gpucache-read", daemon=True
+        )
+        atexit.register(self.close)
+        self._thread.start()
+
+    def __iter__(self) -> "Prefetcher[T]":
+        return self
+
+    def __next__(self) -> T:
+        item = self._ready.get()
+        if isinstance(item, BaseException):
+            raise item
+        self._room.release()
+        return item
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        atexit.unregister(self.close)
+        if self._process == os.getpid() and threading.current_thread() is not self._thread:
+            self._room.release()
+            self._thread.join()
+        self._ready = queue.SimpleQueue()  # frees the batches that nobody took
+
+    def _produce(self, items: Iterator[T], prepare_thread: Callable[[], None]) -> None:
+        try:
+            prepare_thread()
+            while self._room.acquire() and not self.closed:
+                self._ready.put(next(items))
+        except BaseException as error:  # StopIteration among them
+            self._ready.put(error)

@@ -1,0 +1,45 @@
+"""`--model bytes`: each byte of UTF-8 is a token, so that nothing needs a download."""
+
+from gpucache.recipes.recipe import Tokens
+from gpucache.recipes.template import TrainOn, supervised_turns, without_slots
+from gpucache.sources.example import Example
+
+_SPECIAL = ["<pad>", "<bos>", "<eos>", "[gMASK]", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+PAD, BOS, EOS, GMASK, VISION_START, IMAGE, VISION_END = range(256, 256 + len(_SPECIAL))
+
+
+class ByteTokenizer:
+    """Has the parts of a transformers tokenizer that recipes use."""
+
+    pad_token_id, bos_token_id, eos_token_id = PAD, BOS, EOS
+
+    def get_vocab(self) -> dict[str, int]:
+        tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *_SPECIAL]
+        return {token: number for number, token in enumerate(tokens)}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return [*text.encode(), EOS] if add_special_tokens else list(text.encode())
+
+    def __call__(self, text: str = "", text_target: str = "") -> dict[str, list[int]]:
+        return {"input_ids": self.encode(text or text_target)}
+
+    def build_inputs_with_special_tokens(self, prompt: list[int], answer: list[int]) -> list[int]:
+        return [*prompt, GMASK, BOS, *answer, EOS]
+
+
+def encode_plain_chat(train_on: TrainOn, example: Example) -> Tokens:
+    """Each turn is <bos>, its role, a newline, its content and <eos>."""
+    ids: list[int] = []
+    slots, spans = [], []
+    supervised = supervised_turns(example, train_on)
+    for number, turn in enumerate(example.turns):
+        ids += [BOS, *turn.role.encode(), ord("\n")]
+        start = len(ids)
+        for part in turn.parts:
+            if part is None:
+                slots.append(len(ids) + 1)
+            ids += [VISION_START, IMAGE, VISION_END] if part is None else part.encode()
+        ids.append(EOS)
+        if number in supervised:
+            spans.append((start, len(ids)))
+    return Tokens(ids, without_slots([(0, len(ids))] if train_on == "all" else spans, slots), slots)

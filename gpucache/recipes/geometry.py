@@ -1,0 +1,65 @@
+"""What a model wants of a picture, stated without touching a pixel."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpucache.store.table import Ints
+
+Filter = Literal["bilinear", "bicubic", "lanczos"]
+WHOLE = (0.0, 0.0, 1.0, 1.0)
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
+
+class Resize(NamedTuple):
+    """Resize the upright picture, or the part of it in `box`, to this size."""
+
+    height: int
+    width: int
+    box: tuple[float, float, float, float] = WHOLE  # top, left, bottom, right, as shares of each edge
+
+
+class Geometry(NamedTuple):
+    """What becomes of a picture of one size."""
+
+    resizes: tuple[Resize, ...]  # each takes the result of the one before
+    tokens: tuple[tuple[int, int], ...]  # runs of (ID, count) that take the place of the image's slot
+    outputs: int = 1  # how many of the last resizes the model sees
+
+    @property
+    def views(self) -> tuple[Resize, ...]:
+        return self.resizes[-self.outputs :]
+
+    @property
+    def ids(self) -> Ints:
+        return _spell(self.tokens)
+
+
+@functools.lru_cache(maxsize=256)
+def _spell(runs: tuple[tuple[int, int], ...]) -> Ints:
+    ids, counts = zip(*runs, strict=True)
+    return np.repeat(np.array(ids, np.int64), counts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pixels:
+    """How resized pictures become a tensor: cut into cells by rows, each cell channels first.
+
+    A cell is a whole picture, a tile or a patch, so this one description serves every family.
+    """
+
+    cell: tuple[int, int]  # height and width
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    filter: Filter = "bicubic"
+    key: str = "pixel_values"
+    merge: int = 1  # cells are listed in blocks of merge x merge
+    frames: int = 1  # each channel of a cell is repeated this often
+    mask_key: str | None = None  # a mask that tells real cells from the zeros that pad a row
+
+    def cells(self, *views: Resize) -> int:
+        return sum(view.height * view.width for view in views) // (self.cell[0] * self.cell[1])

@@ -1,0 +1,84 @@
+"""Loads the processor or tokenizer that `model` names, and applies overrides to a copy of it."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from gpucache.errors import ModelError, OptionError
+from gpucache.recipes.byte_tokenizer import ByteTokenizer
+from gpucache.recipes.vision_chat import edge
+
+
+def is_name(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def load_processor(model: Any, *, trust_remote_code: bool = False) -> Any:
+    if not is_name(model):
+        if not hasattr(model, "encode") and not hasattr(model, "image_processor"):
+            raise OptionError(
+                f"model must be a name, a folder, a processor or a tokenizer, not {type(model).__name__}"
+            )
+        return model
+    if model == "bytes":
+        return ByteTokenizer()
+    from transformers import AutoProcessor, AutoTokenizer
+
+    name = os.path.expanduser(model)
+    try:
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+        if hasattr(processor, "image_processor") or hasattr(processor, "encode"):
+            return processor
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers and the hub raise many kinds
+        remedy = (
+            "Pass --trust-remote-code if you trust it"
+            if "remote" in str(error)
+            else "Check the name or the folder"
+        )
+        raise ModelError(
+            f"The model {name} cannot be loaded. {remedy}.\n{type(error).__name__}: {error}"
+        ) from error
+
+
+def model_config(model: Any) -> Mapping[str, Any]:
+    """The model's `config.json`, where it has a name and has one."""
+    if not is_name(model) or model == "bytes":
+        return {}
+    from transformers import PretrainedConfig
+
+    try:
+        config: Mapping[str, Any] = PretrainedConfig.get_config_dict(os.path.expanduser(model))[0]
+    except OSError:
+        return {}
+    return config
+
+
+def with_overrides(processor: Any, overrides: Mapping[str, Any]) -> Any:
+    if not overrides:
+        return processor
+    processor = copy.copy(processor)
+    if hasattr(processor, "image_processor"):
+        processor.image_processor = copy.deepcopy(processor.image_processor)
+    images = getattr(processor, "image_processor", None)
+    for name, value in overrides.items():
+        if name in ("min_pixels", "max_pixels") and hasattr(images, "merge_size"):
+            _set(images, "size", _with_pixel_limit(images, name, value))
+            if hasattr(images, name):  # older versions keep the limits twice
+                setattr(images, name, value)
+        elif hasattr(images, name) or hasattr(processor, name):
+            _set(images if hasattr(images, name) else processor, name, value)
+        else:
+            raise OptionError(f"{name} does not apply: {type(processor).__name__} has no such setting.")
+    return processor
+
+
+def _with_pixel_limit(images: Any, name: str, value: int) -> dict[str, int]:
+    size = {key: edge(images.size, key) for key in ("shortest_edge", "longest_edge")}
+    return {**size, "shortest_edge" if name == "min_pixels" else "longest_edge": value}
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    old = getattr(owner, name)
+    setattr(owner, name, type(old)(**value) if isinstance(value, Mapping) and old is not None else value)

@@ -1,0 +1,92 @@
+"""CSV and TSV as spreadsheets save them: any usual separator, a title above the header, empty rows."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from typing import TextIO
+
+from gpucache.errors import DataError, RowError
+from gpucache.sources.file_source import FileSource
+from gpucache.sources.schemas import is_field, looks_like_row
+from gpucache.sources.source import Row
+
+_SEPARATORS = ",\t;|"
+_TITLE_LINES = 30
+
+
+class CsvSource(FileSource):
+    def rows(self) -> Iterator[Row]:
+        # The limit is the whole process's, so it is only ever raised; `lines` enforces ours.
+        csv.field_size_limit(max(csv.field_size_limit(), self.options.max_row_bytes))
+        with self.text() as text:
+            lines = self._whole_lines(text)
+            top = list(itertools.islice(lines, _TITLE_LINES))
+            if not any(map(str.strip, top)):
+                return
+            skipped, separator, header = self._find_header(top)
+            spaced = separator != "\t" and all(
+                name.startswith(" ") for name in top[skipped - 1].split(separator)[1:]
+            )
+            reader = csv.reader(
+                itertools.chain(top[skipped:], lines),
+                delimiter=separator,
+                skipinitialspace=spaced and len(header) > 1,
+                strict=True,
+            )
+            while True:
+                line = skipped + reader.line_num + 1
+                try:
+                    cells = next(reader)
+                except StopIteration:
+                    return
+                except csv.Error as error:
+                    remedy = "quote the whole cell and double the quotes in it"
+                    if skipped + reader.line_num > line:  # it has swallowed rows that cannot be counted
+                        raise DataError(f"{self.name}, line {line}: {error}; {remedy}.") from None
+                    yield RowError("broken CSV", f"line {line}: {error}; {remedy}")
+                    continue
+                if any(map(str.strip, cells)) and [cell.strip("\ufeff ") for cell in cells] != header:
+                    yield _as_row(header, cells, line)
+
+    def _whole_lines(self, text: TextIO) -> Iterator[str]:
+        for number, line in enumerate(self.lines(text), 1):
+            if isinstance(line, RowError):
+                raise DataError(f"{self.name}, line {number}: {line}.")
+            yield line
+
+    def _find_header(self, top: list[str]) -> tuple[int, str, list[str]]:
+        """The number of lines up to and including the header, the separator, and the column names."""
+        candidates = [
+            (number, separator, _cells(line, separator))
+            for number, line in enumerate(top, 1)
+            for separator in _SEPARATORS
+        ]
+        known = [each for each in candidates if looks_like_row(dict.fromkeys(each[2]), self.options)]
+        if not known:  # the widest line, for the message that shows which keys were found
+            return max(candidates, key=lambda each: sum(map(bool, each[2])))
+        # A title such as "Text" names one column, where the header below it names more.
+        titled = sum(map(bool, known[0][2])) == 1
+        number, separator, header = max(
+            (each for each in known if titled or each[0] == known[0][0]),
+            key=lambda each: sum(map(bool, each[2])),
+        )
+        for name in header:
+            if header.count(name) > 1 and is_field(name, self.options):
+                raise DataError(f"{self.name}, line {number}: two columns are named {name!r}. Rename one.")
+        return number, separator, header
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return [
+            cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        ]
+    except csv.Error:
+        return []
+
+
+def _as_row(header: list[str], cells: list[str], line: int) -> Row:
+    if any(map(str.strip, cells[len(header) :])):
+        detail = f"line {line} has {len(cells)} cells under {len(header)} names; quote cells that hold the separator"
+        return RowError("broken CSV", detail)
+    return dict(itertools.zip_longest(header, cells[: len(header)]))

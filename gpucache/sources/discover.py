@@ -1,0 +1,120 @@
+"""From what the user names (files, globs, folders, URLs, Python rows) to sources."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gpucache.errors import DataError, OptionError
+from gpucache.sources.csv_rows import CsvSource
+from gpucache.sources.file_source import FileSource
+from gpucache.sources.folder_rows import CaptionFolderSource, captioned_images, walk
+from gpucache.sources.json_rows import JsonSource
+from gpucache.sources.parquet_rows import ParquetSource
+from gpucache.sources.python_rows import PythonSource
+from gpucache.sources.schemas import looks_like_row
+from gpucache.sources.source import ReadOptions, Source
+from gpucache.sources.storage import Storage, is_url
+from gpucache.sources.tar_rows import TarSource
+from gpucache.sources.text_rows import TextSource
+
+Location = str | os.PathLike[str]
+Data = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
+
+_DATA_FILE = re.compile(r".*\.(json|jsonl|ndjson|csv|tsv|parquet|tar|tgz|txt)(\.(gz|bz2|xz))?", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(dataset_infos?\.json|.*_stats\.json|(readme|license)\.txt)", re.IGNORECASE)
+_FOREIGN = {
+    b"PK\x03\x04": "a zip or Excel file. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel file. Save it as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xff\xd8\xff": "an image. Give its folder, or a file that lists images",
+    b"\x89PNG": "an image. Give its folder, or a file that lists images",
+}
+
+
+def open_sources(data: Data, options: ReadOptions, fingerprint: str | None = None) -> list[Source]:
+    if isinstance(data, str | os.PathLike):
+        data = [data]
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise OptionError(f"data must be paths or an iterable of dicts, not a {type(data).__name__}")
+    items: Iterable[Any] = data
+    if iter(items) is items:  # a generator can be read only once
+        first = list(itertools.islice(items, 1))
+        items = itertools.chain(first, items)
+    else:
+        first = list(itertools.islice(items, 1)) if isinstance(items, list | tuple | set) else []
+    if not first or not isinstance(first[0], str | os.PathLike):
+        return [PythonSource(items, options, fingerprint)]
+    if fingerprint is not None:
+        raise OptionError("fingerprint applies to rows from Python; files are recognised by their content")
+    try:
+        names = map(os.fspath, sorted(items) if isinstance(items, set) else items)
+        return [source for name in names for source in _expand(os.path.expanduser(name), options)]
+    except OSError as error:
+        raise DataError(f"{error.filename} cannot be read: {error.strerror}. Check the path.") from None
+
+
+def _expand(name: str, options: ReadOptions) -> Iterator[Source]:
+    storage = Storage(options.storage_options)
+    try:
+        kind = storage.stat(name).kind
+    except FileNotFoundError:
+        matches = (
+            [match for match in storage.glob(name) if match != name] if re.search(r"[*?[]", name) else []
+        )
+        if not matches:
+            raise
+        for match in matches:
+            yield from _expand(match, options)
+        return
+    if kind == "other":
+        raise DataError(f"{name} is not a regular file. Save the rows in one.")
+    yield from _folder_sources(name, options) if kind == "directory" else [_file_source(name, options)]
+
+
+def _folder_sources(folder: str, options: ReadOptions) -> list[Source]:
+    if is_url(folder):
+        paths = Storage(options.storage_options).glob(folder.rstrip("/") + "/**")
+    else:
+        paths = [
+            os.path.join(parent, name)
+            for parent, names in walk(folder)
+            for name in names
+            if is_data_file(name)
+        ]
+    paths = [path for path in paths if is_data_file(os.path.basename(path))]
+    metadata = [path for path in paths if os.path.basename(path).lower().startswith("metadata.")]
+    if not metadata and not is_url(folder) and any(caption for _, caption in captioned_images(folder)):
+        return [CaptionFolderSource(folder, options)]
+    if not paths:
+        raise DataError(f"{folder} holds no data files, metadata.jsonl or .txt captions. Check the path.")
+    # img2dataset writes each shard's metadata once more, as Parquet without the images.
+    twins = {path.removesuffix(".tar") + ".parquet" for path in paths if path.endswith(".tar")}
+    return [_file_source(path, options) for path in metadata or paths if path not in twins]
+
+
+def is_data_file(name: str) -> bool:
+    return bool(_DATA_FILE.fullmatch(name)) and not _NOT_DATA.fullmatch(name)
+
+
+def _file_source(name: str, options: ReadOptions) -> Source:
+    file = FileSource(name, options)
+    head = file.head()
+    if head.startswith(b"PAR1"):
+        return ParquetSource(name, options)
+    if head[257:262] == b"ustar":
+        return TarSource(name, options)
+    for magic, advice in _FOREIGN.items():
+        if head.startswith(magic):
+            raise DataError(f"{name} is {advice}.")
+    with file.text() as text:
+        start = text.read(1 << 16).lstrip()
+    suffix = match[1].lower() if (match := _DATA_FILE.fullmatch(name)) else None
+    if re.match(r'\{\s*"|\[\s*\{', start) or suffix in ("json", "jsonl", "ndjson"):
+        return JsonSource(name, options)
+    # Excel saves "Unicode text" as a tab-separated .txt file.
+    header = start.partition("\n")[0].split("\t")
+    if suffix == "txt" and (len(header) == 1 or not looks_like_row(dict.fromkeys(header), options)):
+        return TextSource(name, options)
+    return CsvSource(name, options)

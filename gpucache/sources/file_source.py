@@ -1,0 +1,128 @@
+"""A source that is one file: opened by content, unzipped and decoded as it streams."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TextIO
+
+from gpucache.errors import DataError, RowError
+from gpucache.sources.source import ReadOptions, Source
+from gpucache.sources.storage import Storage, is_url
+
+_HEAD_BYTES = 1 << 18
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+# Bytes that do not decode become lone surrogates, so that only their rows are lost.
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class FileSource(Source):
+    def __init__(self, name: str, options: ReadOptions) -> None:
+        self._storage = Storage(options.storage_options)
+        stat = self._storage.stat(name)
+        location = name if is_url(name) else os.path.abspath(name)
+        stamp = f"{location} {stat.size} {stat.version}" if stat.version else None
+        super().__init__(name, os.path.dirname(location), options, size=stat.size, stamp=stamp)
+
+    @contextlib.contextmanager
+    def binary(self) -> Iterator[io.BufferedReader]:
+        """The content, decompressed if need be."""
+        try:
+            with self._storage.open(self.name) as file:
+                stream = io.BufferedReader(_Metered(file, self), _HEAD_BYTES)
+                for magic, decompress in _COMPRESSIONS.items():
+                    if stream.peek(8).startswith(magic):
+                        stream = io.BufferedReader(decompress(stream), _HEAD_BYTES)
+                yield stream
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise DataError(f"{self.name} cannot be read to its end: {error}. Copy it again.") from error
+
+    def head(self) -> bytes:
+        with self.binary() as stream:
+            return stream.read(_HEAD_BYTES)
+
+    @contextlib.contextmanager
+    def text(self) -> Iterator[TextIO]:
+        """The content as text, with every kind of line end read as a newline."""
+        encoding = self._encoding(self.head())
+        try:
+            with self.binary() as stream:
+                yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        except UnicodeError as error:
+            raise DataError(f"{self.name} is not {encoding} text ({error}). Give its --encoding.") from None
+
+    def lines(self, stream: TextIO) -> Iterator[str | RowError]:
+        """Each line, or an error in place of one that is too long to hold."""
+        most = self.options.max_row_bytes
+        while line := stream.readline(most + 1):
+            if len(line) <= most or line.endswith("\n"):
+                yield line
+                continue
+            while (rest := stream.readline(1 << 20)) and not rest.endswith("\n"):
+                pass
+            yield self.options.row_too_long()
+
+    def _encoding(self, head: bytes) -> str:
+        for mark, encoding in _BYTE_ORDER_MARKS.items():
+            if head.startswith(mark):
+                return encoding
+        if self.options.encoding:
+            return self.options.encoding
+        even, odd = head[0:512:2].count(0), head[1:512:2].count(0)
+        if max(even, odd) > 4 * min(even, odd) + len(head[:512]) // 16:
+            return "utf-16-be" if even > odd else "utf-16-le"
+        self._require_utf8(head)
+        return "utf-8"
+
+    def _require_utf8(self, head: bytes) -> None:
+        """Tell a file in another encoding from a UTF-8 file with one spoiled line."""
+        text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
+        lines = text.splitlines()
+        spoiled = [number for number, line in enumerate(lines, 1) if _UNDECODED.search(line)]
+        if spoiled and len(spoiled) >= min(2, len(lines)):
+            undecoded = len(_UNDECODED.findall(text))
+            decoded = len(text) - len(text.encode("ascii", "ignore")) - undecoded
+            if undecoded * 2 > decoded:
+                raise DataError(
+                    f"{self.name}, line {spoiled[0]}: the file is not UTF-8. Give its encoding, such as "
+                    "--encoding gbk or --encoding cp1252."
+                )
+
+
+class _Metered(io.RawIOBase):
+    """Reports the share of a file that has been read, whatever is layered on top."""
+
+    def __init__(self, file: BinaryIO, source: Source) -> None:
+        self._file = file
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            content = self._file.read(len(buffer))
+        except Exception as error:  # each file system raises its own client's errors
+            raise OSError(str(error) or type(error).__name__) from error
+        buffer[: len(content)] = content
+        self._position += len(content)
+        self._source.progress = min(1.0, self._position / max(1, self._source.size))
+        return len(content)

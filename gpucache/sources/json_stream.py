@@ -1,0 +1,130 @@
+"""Reads JSON values one at a time from a text stream of any size.
+
+It is the standard library's C scanner on a sliding buffer. Unlike an event parser, that gives the line and
+column of a fault, accepts the NaN that Python writes, and can refuse a huge row before holding it.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from gpucache.errors import DataError, RowError
+from gpucache.sources.source import ReadOptions
+
+# Numbers keep their spelling, because an answer of 3.10 is not 3.1.
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+
+_SPACE = re.compile(r"[\s\ufeff]*")
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_BRACKET = re.compile(r"[][{}]")
+_READ_CHARS = 1 << 18
+
+
+def too_deep(options: ReadOptions) -> RowError:
+    return RowError("row nested too deeply", f"over {options.max_json_depth} levels; raise --max-json-depth")
+
+
+def exceeds_depth(text: str, most: int) -> bool:
+    if text.count("[") + text.count("{") <= most:
+        return False
+    depth = 0
+    for bracket in _BRACKET.findall(_STRING.sub("", text)):
+        depth += 1 if bracket in "[{" else -1
+        if depth > most:
+            return True
+    return False
+
+
+class JsonStream:
+    def __init__(self, stream: TextIO, name: str, options: ReadOptions) -> None:
+        self._stream = stream
+        self._name = name
+        self._options = options
+        self._buffer = ""
+        self._at = 0
+        self._line = self._column = 1  # of the buffer's start
+        self.rows = 0  # counted by the caller, for messages
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while True:
+            space = _SPACE.match(self._buffer, self._at)
+            self._at = space.end() if space else self._at
+            if self._at < len(self._buffer) or not self._refill(_READ_CHARS):
+                return self._buffer[self._at : self._at + 1]
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def expect(self, character: str) -> None:
+        if not self.skip(character):
+            raise self.fault(f"expected {character!r}" if self.peek() else "the file breaks off")
+
+    def value(self) -> Any:
+        """The next value, or a RowError in place of one that is past a limit."""
+        if not self.peek():
+            raise self.fault("the file breaks off")
+        while True:
+            held = len(self._buffer) - self._at
+            try:
+                value, end = DECODER.raw_decode(self._buffer, self._at)
+            except RecursionError:
+                raise self.fault(str(too_deep(self._options))) from None
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
+                if cut_off and held > self._options.max_row_bytes:
+                    raise self.fault(str(self._options.row_too_long())) from None
+                position = error.pos
+                if cut_off and self._refill(max(_READ_CHARS, min(held, self._options.max_row_bytes - held))):
+                    continue
+                raise self.fault(error.msg.removesuffix(" at"), position) from None
+            # A number that ends with the buffer may go on after it.
+            if end < len(self._buffer) - 2 or not self._refill(_READ_CHARS):
+                break
+        text, self._at = self._buffer[self._at : end], end
+        if len(text) > self._options.max_row_bytes:
+            return self._options.row_too_long()
+        return too_deep(self._options) if exceeds_depth(text, self._options.max_json_depth) else value
+
+    def elements(self) -> Iterator[Any]:
+        self.expect("[")
+        for _ in self._until("]"):
+            yield self.value()
+
+    def keys(self) -> Iterator[str]:
+        """The keys of an object. The caller consumes each one's value."""
+        self.expect("{")
+        for _ in self._until("}"):
+            if self.peek() != '"':
+                self.expect('"')
+            key = self.value()
+            self.expect(":")
+            yield str(key)
+
+    def _until(self, closer: str) -> Iterator[None]:
+        while not self.skip(closer):  # also after a trailing comma
+            yield
+            if self.peek() != closer:
+                self.expect(",")
+
+    def fault(self, problem: str, position: int | None = None) -> DataError:
+        line, column = self._place(self._at if position is None else position)
+        return DataError(
+            f"{self._name}, line {line}, column {column} (row {self.rows + 1}): {problem}. "
+            "Repair the JSON there and run the same command again."
+        )
+
+    def _place(self, position: int) -> tuple[int, int]:
+        newlines = self._buffer.count("\n", 0, position)
+        column = position - self._buffer.rfind("\n", 0, position) if newlines else self._column + position
+        return self._line + newlines, column
+
+    def _refill(self, characters: int) -> bool:
+        more = self._stream.read(characters)
+        if more:
+            self._line, self._column = self._place(self._at)
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,30 @@
+"""Any iterable of dicts, a `datasets.Dataset` among them."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from gpucache.sources.json_rows import as_row
+from gpucache.sources.source import ReadOptions, Row, Source
+
+
+class PythonSource(Source):
+    def __init__(self, rows: Iterable[Any], options: ReadOptions, fingerprint: str | None) -> None:
+        super().__init__("<python>", os.getcwd(), options, size=1, stamp=fingerprint)
+        self.repeatable = fingerprint is not None
+        self._rows = rows
+
+    def rows(self) -> Iterator[Row]:
+        total = len(self._rows) if isinstance(self._rows, Sized) else 0
+        for number, row in enumerate(_undecoded(self._rows), 1):
+            self.progress = number / total if total else 0.0
+            yield row if isinstance(row, Mapping) else as_row(row)
+
+
+def _undecoded(rows: Any) -> Iterator[Any]:
+    """A `datasets.Dataset` decodes its images when iterated; as Arrow it gives their original bytes."""
+    if type(rows).__module__ == "datasets.arrow_dataset" and rows.format["type"] != "custom":
+        for table in rows.with_format("arrow").iter(batch_size=64):
+            yield from table.to_pylist()
+    else:
+        yield from rows

@@ -1,0 +1,65 @@
+"""All the sources of a build as one stream of numbered entries."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gpucache.errors import DataError, RowError
+from gpucache.sources.example import Example
+from gpucache.sources.schemas import FIELDS, NO_SCHEMA, to_example
+from gpucache.sources.source import ReadOptions, Source
+
+Converter = Callable[[Mapping[str, Any], Source], Example]
+
+_ROWS_BEFORE_GIVING_UP = 200
+
+
+class Entry(NamedTuple):
+    source: Source
+    row: int  # counted from 1
+    example: Example | RowError
+
+
+def by_schema(row: Mapping[str, Any], source: Source) -> Example:
+    return to_example(row, source.options)
+
+
+def read_entries(sources: Sequence[Source], convert: Converter = by_schema) -> Iterator[Entry]:
+    """Every row, as an example or as the reason why it is none."""
+    total = 0
+    for source in sources:
+        unknown, number = [], 0
+        for number, row in enumerate(source.rows(), 1):
+            example = row if isinstance(row, RowError) else _convert(row, source, convert)
+            if isinstance(example, RowError) and example.kind == NO_SCHEMA and len(unknown) == number - 1:
+                unknown.append(list(row) if isinstance(row, Mapping) else [])
+                if number == _ROWS_BEFORE_GIVING_UP:
+                    break
+            yield Entry(source, number, example)
+        if unknown and len(unknown) == number:
+            raise _unknown_schema(source.name, unknown[0], source.options)
+        total += number
+    if not total:
+        names = ", ".join(source.name for source in sources)
+        raise DataError(f"{names} is empty: no rows and no keys were found. {_SCHEMA_ADVICE}")
+
+
+def progress(sources: Sequence[Source]) -> float:
+    return sum(source.size * source.progress for source in sources) / max(1, sum(s.size for s in sources))
+
+
+def _convert(row: Mapping[str, Any], source: Source, convert: Converter) -> Example | RowError:
+    try:
+        return convert(row, source)
+    except RowError as error:
+        return RowError(error.kind, error.detail)  # without the traceback, which holds the whole row
+
+
+_SCHEMA_ADVICE = (
+    "A row needs messages, or a prompt and a response, or a text. Map other names with, for example, "
+    f"--columns image=photo,prompt=q,response=a (the fields are {', '.join(FIELDS)})."
+)
+
+
+def _unknown_schema(name: str, keys: list[str], options: ReadOptions) -> DataError:
+    mapped = f" with --columns {dict(options.columns)}" if options.columns else ""
+    return DataError(f"{name}, row 1: no known schema has the keys {keys[:20]}{mapped}. {_SCHEMA_ADVICE}")

@@ -1,0 +1,39 @@
+"""What every container provides: a named stream of rows, and how far it has got."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpucache.errors import RowError
+
+# A row that its container cannot parse is yielded as the error, so that it is counted and the rest go on.
+Row = Mapping[str, Any] | RowError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    encoding: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    storage_options: Mapping[str, Any] = field(default_factory=dict)
+    max_row_bytes: int = 64 << 20
+    max_json_depth: int = 100
+    max_images: int = 256
+
+    def row_too_long(self) -> RowError:
+        return RowError("row too long", f"it is over {self.max_row_bytes:,} bytes; raise --max-row-bytes")
+
+
+class Source:
+    """Subclasses implement `rows`, and keep `progress` up to date if they can."""
+
+    def __init__(self, name: str, base: str, options: ReadOptions, *, size: int, stamp: str | None) -> None:
+        self.name = name
+        self.base = base  # the folder that its image paths are relative to
+        self.options = options
+        self.size = size
+        self.stamp = stamp  # cheap to get, and changes when the content may have; None if nothing can tell
+        self.progress = 0.0
+        self.repeatable = True  # whether earlier work on it may be reused
+
+    def rows(self) -> Iterator[Row]:
+        raise NotImplementedError

@@ -1,0 +1,123 @@
+"""Local files and fsspec URLs behind one small interface, with time-outs and bounded retries."""
+
+import errno
+import glob
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+from gpucache.errors import OptionError
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 60
+RETRY_PAUSES = (0.2, 1.0, 3.0)
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+_VERSION_KEYS = ("ETag", "etag", "LastModified", "Last-Modified", "updated", "mtime")
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str  # the modification time, or what the store has in its place
+    kind: str  # "file", "directory" or "other"
+
+
+def is_url(location: str) -> bool:
+    return _URL.match(location) is not None
+
+
+class Storage:
+    """Every failure to reach a file is an OSError, and absence is a FileNotFoundError."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+
+    def stat(self, location: str) -> Stat:
+        if not is_url(location):
+            return local_stat(os.stat(location))
+        info = self._remote(location, lambda system: system.info(location))
+        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+        return Stat(info.get("size") or 0, version, info.get("type", "file"))
+
+    def open(self, location: str, *, seekable: bool = False) -> BinaryIO:
+        if not is_url(location):
+            return open(location, "rb")
+        # Plain HTTP servers may not serve ranges, so they are read as one stream.
+        block_size = 0 if location.startswith("http") and not seekable else 8 << 20
+        return self._remote(location, lambda system: system.open(location, "rb", block_size=block_size))  # type: ignore[no-any-return]
+
+    def read(self, location: str, most: int) -> bytes:
+        """The file's content, or more than `most` bytes of it if it is longer."""
+        if not is_url(location):
+            with open(location, "rb", buffering=0) as stream:
+                return stream.read()
+
+        def fetch(system: Any) -> bytes:
+            if not location.startswith("http"):
+                return bytes(system.cat_file(location))
+            content = bytearray()  # a web server may not have told its size
+            with system.open(location, "rb", block_size=0, size=most) as stream:
+                while len(content) <= most and (block := stream.read(1 << 20)):
+                    content += block
+            return bytes(content)
+
+        return self._remote(location, fetch)
+
+    def glob(self, pattern: str) -> list[str]:
+        if not is_url(pattern):
+            return sorted(glob.glob(pattern, recursive=True))
+        return self._remote(
+            pattern, lambda system: sorted(map(system.unstrip_protocol, system.glob(pattern)))
+        )
+
+    def _remote(self, location: str, call: Callable[[Any], T]) -> T:
+        system = self._file_system(location.partition("://")[0])
+        pauses = list(RETRY_PAUSES)
+        while True:
+            try:
+                return call(system)
+            except Exception as error:  # each file system raises its own client's errors
+                if _is_absence(error):
+                    raise FileNotFoundError(errno.ENOENT, "not found", location) from None
+                if not pauses or isinstance(error, PermissionError):
+                    cause = error.__cause__ or error
+                    raise OSError(errno.EIO, f"{type(cause).__name__}: {cause}", location) from error
+                time.sleep(pauses.pop(0))
+
+    def _file_system(self, protocol: str) -> Any:
+        import fsspec
+
+        try:
+            return fsspec.filesystem(protocol, **{**_time_outs(protocol), **self._options})
+        except (ImportError, ValueError) as error:
+            raise OptionError(
+                f"{protocol}:// cannot be read: {error}. The extra `remote` installs S3 and HTTP support."
+            ) from None
+
+
+def local_stat(status: os.stat_result) -> Stat:
+    mode = status.st_mode
+    kind = "file" if stat.S_ISREG(mode) else "directory" if stat.S_ISDIR(mode) else "other"
+    return Stat(status.st_size, str(status.st_mtime_ns), kind)
+
+
+def _is_absence(error: Exception) -> bool:
+    # fsspec's HTTP client reports a refused connection or a 503 as absence too, with the truth as its cause.
+    cause = error.__cause__
+    if cause is not None and type(cause).__module__.startswith(("aiohttp", "asyncio", "builtins")):
+        return getattr(cause, "status", None) in (404, 410) or isinstance(cause, FileNotFoundError)
+    return isinstance(error, FileNotFoundError)
+
+
+def _time_outs(protocol: str) -> dict[str, Any]:
+    if protocol in ("s3", "s3a"):
+        return {"config_kwargs": {"connect_timeout": TIMEOUT_SECONDS, "read_timeout": TIMEOUT_SECONDS}}
+    if protocol in ("http", "https"):
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=TIMEOUT_SECONDS, sock_read=TIMEOUT_SECONDS)
+        return {"client_kwargs": {"timeout": timeout}}
+    return {}

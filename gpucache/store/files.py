@@ -1,0 +1,103 @@
+"""Finished files: named once, never changed, and checked against the manifest before they are mapped."""
+
+import mmap
+import os
+import re
+import secrets
+import stat
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import xxhash
+
+from gpucache.errors import CacheError
+
+NAME = re.compile(r"[a-z]+(-\d+)?-[0-9a-f]{16}\.[a-z]+")
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+    checksum: str
+
+
+def new_path(folder: Path, stem: str, suffix: str) -> Path:
+    """A name that no build has used, so that a running loader can never mix two builds."""
+    return folder / f"{stem}-{secrets.token_hex(8)}.{suffix}"
+
+
+def seal(path: Path) -> File:
+    """Sync a file that has been written in full, and describe it for the manifest."""
+    with path.open("rb") as stream:
+        checksum = checksum_of(stream)
+        os.fsync(stream.fileno())
+        return File(path.name, stream.tell(), checksum)
+
+
+def checksum_of(stream: BinaryIO, advance: Callable[[int], object] = int) -> str:
+    digest = xxhash.xxh3_64()
+    while block := stream.read(1 << 18):
+        digest.update(block)
+        advance(len(block))
+    return digest.hexdigest()
+
+
+def damaged(path: Path, fault: str) -> CacheError:
+    return CacheError(f"{path} {fault}. Copy the cache again, or rebuild it with --overwrite.")
+
+
+def open_inside(path: Path) -> BinaryIO:
+    """Open a cache's file, unless it is a link or a device that would lead outside the folder."""
+    if path.is_symlink():
+        raise CacheError(f"{path} is a link, and a cache reads only its own folder. Copy it with `cp -rL`.")
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise damaged(path, "is not a regular file")
+        return path.open("rb", buffering=0)
+    except FileNotFoundError:
+        raise damaged(path, "is missing (if the cache has been rebuilt, open it again)") from None
+    except OSError as error:
+        raise CacheError(f"{path} cannot be opened: {error.strerror}.") from None
+
+
+def open_checked(folder: Path, file: File) -> BinaryIO:
+    """Open a file that has the size that the manifest gives: a shorter one, mapped, kills the process."""
+    stream = open_inside(folder / file.name)
+    size = os.fstat(stream.fileno()).st_size
+    if size != file.size:
+        stream.close()
+        raise damaged(folder / file.name, f"has {size:,} bytes instead of {file.size:,}")
+    return stream
+
+
+def read_checked(folder: Path, file: File) -> bytes:
+    with open_checked(folder, file) as stream:
+        content = stream.read()
+    if xxhash.xxh3_64_hexdigest(content) != file.checksum:
+        raise damaged(folder / file.name, "fails its checksum")
+    return content
+
+
+class MappedFile:
+    """A read-only mapping. Views of `memory` keep it alive, so none can dangle."""
+
+    def __init__(self, folder: Path, file: File, *, random_access: bool = False) -> None:
+        self.path = folder / file.name
+        stream = open_checked(folder, file)
+        weakref.finalize(self, stream.close)
+        self._descriptor = stream.fileno()
+        self.memory: mmap.mmap | bytes = b""
+        if file.size:
+            self.memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+            if random_access:
+                self.memory.madvise(mmap.MADV_RANDOM)
+
+    def read_ahead(self, offset: int, size: int) -> None:
+        """Have the kernel start reading a range that is needed soon."""
+        if hasattr(os, "posix_fadvise"):
+            # One call reads at most the device's read-ahead window, which is 128 KiB by default.
+            for start in range(offset, offset + size, 1 << 17):
+                length = min(1 << 17, offset + size - start)
+                os.posix_fadvise(self._descriptor, start, length, os.POSIX_FADV_WILLNEED)

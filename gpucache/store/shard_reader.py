@@ -1,0 +1,60 @@
+"""Reads values from LMDB shards by the byte ranges in the index.
+
+Going straight to the range, not down LMDB's tree, means that damage cannot crash the process, and that
+views stay valid under fork and after a close.
+"""
+
+import os
+import resource
+import threading
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from gpucache.store.files import File, MappedFile, damaged
+from gpucache.store.table import Rows
+
+Bytes = NDArray[np.uint8]
+
+_opening = threading.Lock()
+os.register_at_fork(
+    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release
+)
+
+
+class ShardReader:
+    def __init__(self, folder: Path, shards: list[File]) -> None:
+        self._folder = folder
+        self._shards = shards
+        self._open: dict[int, MappedFile] = {}
+        # A shard takes two descriptors, a cache has two readers, and a process may hold several caches.
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_open = 4096 if allowed == resource.RLIM_INFINITY else min(4096, max(1, allowed // 16))
+
+    def read(self, ranges: Rows) -> list[Bytes]:
+        """Read-only views of the values, each checked against its checksum."""
+        values = []
+        for shard, size, offset, checksum, *_ in ranges.tolist():
+            mapped = self._mapped(shard)
+            value = memoryview(mapped.memory)[offset : offset + size]
+            if xxhash.xxh3_64_intdigest(value) != checksum:
+                raise damaged(mapped.path, f"fails its checksum at byte {offset:,}")
+            values.append(np.frombuffer(value, np.uint8))
+        return values
+
+    def read_ahead(self, ranges: Rows) -> None:
+        for shard, size, offset, *_ in ranges.tolist():
+            self._mapped(shard).read_ahead(offset, size)
+
+    def _mapped(self, shard: int) -> MappedFile:
+        if mapped := self._open.get(shard):
+            return mapped
+        if shard >= len(self._shards):
+            raise damaged(self._folder, f"has an index that names shard {shard}, which does not exist")
+        with _opening:
+            if len(self._open) >= self._most_open:
+                del self._open[next(iter(self._open))]
+            mapped = self._open[shard] = MappedFile(self._folder, self._shards[shard], random_access=True)
+        return mapped

@@ -1,0 +1,89 @@
+"""Builds that are killed, run out of disk, or race each other. All in real processes."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from gpucache.store.manifest import read_manifest
+from tests.support.data import build, contents, visualglm_rows, write_jsonl
+from tests.support.faults import finish, kill_and_resume, start_build
+
+# Row 60 stops its worker in its tracks while the file `gate` exists.
+GATED = """
+import os, time, gpucache.builder.worker as worker
+call = worker.Worker.__call__
+def gated(self, chunk):
+    while chunk.first_row == 56 and os.path.exists({gate!r}):
+        open({gate!r} + ".reached", "w").write(str(os.getpid()))
+        time.sleep(0.05)
+    return call(self, chunk)
+worker.Worker.__call__ = gated
+"""
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    rows = visualglm_rows(folder, 100)
+    return write_jsonl(folder / "train.jsonl", [*rows, {**rows[0], "img": "missing.jpg"}, *rows[:20]])
+
+
+def start_gated(data, out, *more):
+    """A build that is stuck half way, and the ID of its stuck worker."""
+    gate = out.parent / "gate"
+    gate.touch()
+    process = start_build(data, out, *more, prelude=GATED.format(gate=str(gate)))
+    reached = out.parent / "gate.reached"
+    while not (worker := reached.exists() and reached.read_text()):
+        assert process.poll() is None, process.communicate()
+    return process, int(worker)
+
+
+def test_a_build_killed_at_any_moment_resumes_to_the_same_samples(data, tmp_path):
+    assert len(kill_and_resume(data, tmp_path, kills=5, seed=0)) == 5
+
+
+@pytest.mark.parametrize(("victim", "status", "sign"), [("worker", 1, "memory"), ("ctrl-c", 130, "resumes")])
+def test_a_dead_worker_or_ctrl_c_gives_a_message_and_finished_work_is_kept(
+    data, tmp_path, victim, status, sign
+):
+    process, worker = start_gated(data, tmp_path / "cache")
+    os.kill(*((worker, signal.SIGKILL) if victim == "worker" else (process.pid, signal.SIGINT)))
+    errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, sign in errors, "Traceback" in errors) == (status, True, False)
+    finished = {path.name for path in (tmp_path / "cache").glob("part-0-*")}
+    finish(start_build(data, tmp_path / "cache"))
+    assert finished & {file.name for file in read_manifest(tmp_path / "cache").parts}
+    assert contents(tmp_path / "cache") == contents(build(tmp_path, data, out="clean"))
+
+
+@pytest.mark.parametrize("most_bytes", [5_000, 20_000])
+def test_a_full_disk_gives_a_message_and_the_same_command_resumes(data, tmp_path, most_bytes):
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({most_bytes}, {most_bytes}))"
+    process = start_build(data, tmp_path / "cache", prelude=limit)
+    errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, "disk is full" in errors, "Traceback" in errors) == (1, True, False)
+    finish(start_build(data, tmp_path / "cache"))
+    assert contents(tmp_path / "cache") == contents(build(tmp_path, data, out="clean"))
+
+
+def test_of_several_builders_one_builds_and_the_rest_wait(data, tmp_path):
+    first, _ = start_gated(data, tmp_path / "cache", "--overwrite")
+    others = [start_build(data, tmp_path / "cache", "--overwrite") for _ in range(2)]
+    assert all("waiting" in other.stderr.readline() for other in others)
+    (tmp_path / "gate").unlink()
+    assert "Built" in finish(first)
+    assert all("up to date" in finish(other) for other in others)
+
+
+def test_a_waiting_builder_takes_over_from_a_dead_one_whose_workers_end(data, tmp_path):
+    first, worker = start_gated(data, tmp_path / "cache")
+    orphan, second = psutil.Process(worker), start_build(data, tmp_path / "cache")
+    assert "waiting" in second.stderr.readline()
+    first.kill()
+    first.communicate(timeout=60)  # returns once the workers have closed its pipes too
+    assert "Built" in finish(second)
+    assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
+    assert len(contents(tmp_path / "cache")) == 120

@@ -1,0 +1,166 @@
+"""The same command again, after nothing, something or everything has changed."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from gpucache import CachedDataset, CacheError, DataError, StaleCacheError
+from gpucache.builder.worker import Worker
+from gpucache.store.manifest import read_manifest
+from tests.support.data import answers, build, contents, save_picture, visualglm_rows, write_jsonl
+from tests.support.visualglm import GlmLikeTokenizer
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The rows of each chunk that a worker is given, in chunks of four."""
+    call, chunks = Worker.__call__, []
+    monkeypatch.setattr("gpucache.builder.chunks._ROWS", (4, 4))
+    monkeypatch.setattr(
+        Worker, "__call__", lambda self, chunk: chunks.append(len(chunk)) or call(self, chunk)
+    )
+    return chunks
+
+
+def files(cache):
+    return {path.name: path.read_bytes() for path in cache.iterdir()}
+
+
+def test_the_same_command_again_reads_no_image_and_changes_nothing(tmp_path, monkeypatch, capsys):
+    rows = [*visualglm_rows(tmp_path, 30), {"img": "missing.jpg", "prompt": "p", "label": "l"}]
+    before = files(build(tmp_path, rows))
+    monkeypatch.setattr("gpucache.sources.storage.Storage.read", None)
+    assert files(build(tmp_path, tmp_path / "train.jsonl", quiet=False)) == before
+    assert "up to date" in capsys.readouterr().out
+
+
+def test_files_that_were_moved_or_saved_another_way_are_not_built_again(tmp_path, built, capsys):
+    rows = visualglm_rows(tmp_path / "old", 10)
+    identity = read_manifest(build(tmp_path, write_jsonl(tmp_path / "old/train.jsonl", rows))).identity
+    shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copy)
+    shutil.rmtree(tmp_path / "old")
+    (tmp_path / "new/data.json").write_text(json.dumps([{**row, "id": 1} for row in rows], indent=2))
+    assert read_manifest(build(tmp_path, tmp_path / "new/data.json")).identity == identity
+    assert built == [4, 4, 2]
+    build(tmp_path, tmp_path / "new/data.json", quiet=False)
+    assert "up to date" in capsys.readouterr().out
+
+
+def test_only_added_rows_and_files_are_built(tmp_path, built):
+    rows = visualglm_rows(tmp_path, 13)
+    rows[11]["img"] = rows[0]["img"]
+    build(tmp_path, rows[:10])
+    build(tmp_path, rows[:12])
+    cache = build(tmp_path, [tmp_path / "train.jsonl", write_jsonl(tmp_path / "more.jsonl", rows[12:])])
+    assert built == [4, 4, 2, 2, 1]
+    clean = build(tmp_path, rows, out="clean")
+    assert (contents(cache), read_manifest(cache).images) == (contents(clean), 12)
+    assert read_manifest(cache).identity == read_manifest(clean).identity
+
+
+def test_an_image_that_was_missing_is_picked_up(tmp_path, built):
+    rows = visualglm_rows(tmp_path, 12)
+    rows[9]["img"] = "5.jpg"
+    (tmp_path / "5.jpg").rename(tmp_path / "hidden")
+    assert len(contents(build(tmp_path, rows, max_rejected=1))) == 10
+    (tmp_path / "hidden").rename(tmp_path / "5.jpg")
+    cache = build(tmp_path, tmp_path / "train.jsonl")
+    assert built == [4, 4, 4, 4]
+    assert contents(cache) == contents(build(tmp_path, rows, out="clean"))
+
+
+def change_row(folder, rows):
+    rows[6]["label"] = "another"
+
+
+def change_image_but_not_its_size(folder, rows):
+    content = bytearray((folder / "7.jpg").read_bytes())
+    content[14] ^= 1  # the pixel density
+    (folder / "7.jpg").write_bytes(content)
+    os.utime(folder / "7.jpg", (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "sign"),
+    [
+        (change_row, {}, "row 7 of .*train.jsonl has changed"),
+        (lambda folder, rows: rows.pop(), {}, "from row 10 of"),
+        (lambda folder, rows: (rows.pop(), rows.pop()), {}, "from row 9 of"),
+        (lambda folder, rows: save_picture(folder / "3.jpg", seed=99), {}, "3.jpg has changed"),
+        (change_image_but_not_its_size, {}, "7.jpg has changed"),
+        (lambda folder, rows: (folder / "2.jpg").unlink(), {"max_rejected": 1}, "2.jpg is gone"),
+        (lambda folder, rows: None, {"exif": "ignore"}, "exif"),
+        (lambda folder, rows: None, {"recipe": "chat"}, "recipe"),
+        (lambda folder, rows: None, {"model": GlmLikeTokenizer()}, "tokenizer"),
+    ],
+)
+def test_a_change_is_named_and_needs_overwrite(tmp_path, built, change, options, sign):
+    rows = visualglm_rows(tmp_path, 10)
+    cache = build(tmp_path, rows)
+    before, shards = contents(cache), set(cache.glob("*.lmdb"))
+    change(tmp_path, rows)
+    with pytest.raises(StaleCacheError, match=f"{sign}.*--overwrite"):
+        build(tmp_path, rows, **options)
+    assert contents(cache) == before
+    build(tmp_path, rows, overwrite=True, **options)
+    assert contents(cache) == contents(build(tmp_path, rows, out="clean", **options))
+    assert not shards & set(cache.glob("*.lmdb"))
+
+
+def test_the_old_cache_stays_whole_when_an_overwrite_fails(tmp_path, built):
+    rows = visualglm_rows(tmp_path, 10)
+    cache = build(tmp_path, rows)
+    (cache / "notes.txt").write_text("mine")
+    with pytest.raises(DataError):
+        build(
+            tmp_path,
+            [{**row, "label": "" if number == 9 else "new"} for number, row in enumerate(rows)],
+            overwrite=True,
+        )
+    assert answers(cache) == [row["label"] for row in rows]
+    build(tmp_path, [{**row, "label": "new"} for row in rows], overwrite=True)
+    assert (built[6:], answers(cache)) == ([2], ["new"] * 10)
+    kept = {file.name for file in read_manifest(cache).files()} | {
+        "manifest.json",
+        "rejected.jsonl",
+        "notes.txt",
+    }
+    assert {name for name in os.listdir(cache) if name[0] != "."} == kept
+
+
+def test_a_loader_keeps_the_old_data_or_raises_when_its_cache_is_rebuilt(tmp_path, built):
+    import pickle
+
+    rows = visualglm_rows(tmp_path, 8)
+    dataset = CachedDataset(build(tmp_path, rows))
+    first, pickled = dataset[0]["labels"].tolist(), pickle.dumps(dataset)
+    build(tmp_path, [{**row, "label": "new"} for row in rows], overwrite=True)
+    assert dataset[0]["labels"].tolist() == first
+    for attempt in (lambda: dataset[7], lambda: pickle.loads(pickled)):
+        with pytest.raises(CacheError, match="rebuilt"):
+            attempt()
+
+
+def test_python_rows_are_reused_only_under_a_fingerprint(tmp_path, built):
+    def rows(count):
+        return ({"prompt": "p", "response": str(number)} for number in range(count))
+
+    build(tmp_path, rows(6))
+    with pytest.raises(StaleCacheError, match="fingerprint"):
+        build(tmp_path, rows(6))
+    for count, fingerprint in [(6, "v1"), (6, "v1"), (7, "v2")]:
+        cache = build(tmp_path, rows(count), out="named", fingerprint=fingerprint)
+    assert (built, answers(cache)) == ([4, 2, 4, 2, 1], list("0123456"))
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "images-*.lmdb"])
+def test_a_damaged_cache_is_reported_and_overwrite_mends_it(tmp_path, name):
+    rows = visualglm_rows(tmp_path, 3)
+    cache = build(tmp_path, rows)
+    expected = contents(cache)
+    os.truncate(next(cache.glob(name)), 100)
+    with pytest.raises(CacheError, match="--overwrite"):
+        build(tmp_path, rows)
+    assert contents(build(tmp_path, rows, overwrite=True)) == expected

@@ -1,0 +1,209 @@
+"""Both backends against Pillow, on the pictures that people really have."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw, PngImagePlugin
+
+from gpucache import GpuCachedLoader
+from tests.support.data import build, contents, encoded, levels, picture, rejections
+from tests.support.visualglm import STD, reference_pixels
+
+PHOTO = picture(150, 210)
+
+
+def cache_of(folder, files, **options):
+    for number, content in enumerate(files):
+        (folder / f"{number}.jpg").write_bytes(content)
+    return build(
+        folder, [{"img": f"{n}.jpg", "prompt": "p", "label": "l"} for n in range(len(files))], **options
+    )
+
+
+def errors(cache, references, backend, **options):
+    (batch,) = GpuCachedLoader(
+        cache, batch_size=99, shuffle=False, backend=backend, **{"device": "cpu", **options}
+    )
+    pairs = zip(batch["image"].float().cpu(), references, strict=True)
+    return [
+        levels(ours, reference_pixels(io.BytesIO(each) if isinstance(each, bytes) else each), STD)
+        for ours, each in pairs
+    ]
+
+
+def page_of_text(size, mode="RGB", ground="white"):
+    page = Image.new(mode, size, ground)
+    for line in range(0, size[1], 12):
+        ImageDraw.Draw(page).text(
+            (2, line), "The quick brown fox jumps over the lazy dog. " * 30, fill="black"
+        )
+    return page
+
+
+def ordinary_files():
+    sizes = [(224, 224), (224, 300), (100, 80), (375, 500), (1001, 703), (1700, 1403), (40, 600)]
+    files = [encoded(picture(*size, seed), quality=90) for seed, size in enumerate(sizes)]
+    return files + [encoded(PHOTO, orientation=orientation) for orientation in range(10)]
+
+
+def test_pixels_are_within_tolerance_in_every_size_and_orientation(tmp_path, backend):
+    files = ordinary_files()
+    found = errors(cache_of(tmp_path, files), files, backend)
+    assert np.mean(found) <= 0.5
+    assert max(found) <= 1.0
+
+
+@pytest.mark.cuda
+def test_pixels_on_a_gpu_are_within_tolerance(tmp_path, backend):
+    files = ordinary_files()
+    found = errors(cache_of(tmp_path, files), files, backend, device="cuda")
+    assert np.mean(found) <= (1.5 if backend == "dali" else 0.5)
+    assert max(found) <= (3.0 if backend == "dali" else 1.0)
+
+
+def test_sharp_edges_match_whichever_axis_pillow_resizes_first(tmp_path, backend):
+    pages = [page_of_text(size) for size in ((300, 200), (200, 300), (150, 150))]
+    files = [encoded(page, "PNG", orientation) for page in pages for orientation in (1, 6)]
+    large = page_of_text((1401, 1501))  # a photograph of this size is reduced while it is decoded
+    files.append(encoded(large, quality=50))
+    large.paste("white", (0, 400, 1401, 1501))
+    files.append(encoded(large, quality=50))
+    assert max(errors(cache_of(tmp_path, files), files, backend)) <= 1.0
+
+
+def test_ordinary_files_are_stored_byte_for_byte(tmp_path, backend):
+    files = [
+        encoded(PHOTO),
+        encoded(PHOTO.convert("L")),
+        encoded(PHOTO, progressive=True),
+        encoded(PHOTO, subsampling=0) + b"trailing junk",
+        encoded(PHOTO, "MPO", save_all=True, append_images=[picture(seed=1)]),
+        encoded(PHOTO, "PNG"),
+        encoded(PHOTO.convert("L"), "PNG", orientation=8),
+    ]
+    cache = cache_of(tmp_path, files)
+    assert [images[0] for *_, images in contents(cache)] == files
+    assert max(errors(cache, files, backend)) <= 1.0
+
+
+def test_other_formats_give_the_colours_that_pillow_gives(tmp_path, backend):
+    cmyk, plain = encoded(PHOTO.convert("CMYK")), encoded(PHOTO)
+    transform = cmyk.index(b"Adobe") + 11
+    files = [
+        cmyk,
+        cmyk[:transform] + b"\x02" + cmyk[transform + 1 :],  # YCCK
+        encoded(PHOTO, keep_rgb=True),
+        plain.replace(b"\xff\xdb", b"\x00\x00\xff\xdb", 1),  # stray bytes, which libjpeg warns of
+        encoded(PHOTO, "WEBP", orientation=6),
+        encoded(PHOTO, "GIF", save_all=True, append_images=[picture(150, 210, 1)]),
+        encoded(PHOTO, "BMP"),
+        encoded(PHOTO, "TIFF", orientation=8),
+        encoded(PHOTO.convert("P"), "PNG"),
+        encoded(PHOTO.convert("1"), "PNG"),
+    ]
+    assert max(errors(cache_of(tmp_path, files), files, backend)) <= 1.0
+
+
+def test_transparency_goes_on_white_and_16_bits_are_scaled(tmp_path, backend):
+    ink = page_of_text((120, 90), "L").point(lambda level: 255 * (level < 128))
+    black = Image.new("L", ink.size, 0)
+    palette = ink.point(lambda level: level // 255).convert("P")
+    palette.putpalette([0, 0, 0, 0, 0, 0])
+    ramp = np.tile(np.linspace(0, 65535, 256), (64, 1)).astype(np.uint16)
+    files = [
+        encoded(Image.merge("RGBA", [black, black, black, ink]), "PNG"),
+        encoded(Image.merge("LA", [black, ink]), "PNG"),
+        encoded(palette, "PNG", transparency=0),
+        encoded(Image.fromarray(ramp), "PNG"),
+    ]
+    expected = [ink.point(lambda level: 255 - level)] * 3 + [Image.fromarray((ramp // 257).astype(np.uint8))]
+    assert max(errors(cache_of(tmp_path, files), expected, backend)) <= 1.0
+
+
+def test_degenerate_sizes_and_bulky_metadata_train(tmp_path, backend):
+    pictures = [picture(*size) for size in [(1, 1), (1, 300), (9, 2048), (198, 24)]]
+    text = PngImagePlugin.PngInfo()
+    text.add_text("workflow", "x" * 2_000_000, zip=True)
+    files = [*(encoded(each, "PNG") for each in pictures), encoded(PHOTO, "PNG", pnginfo=text)]
+    assert max(errors(cache_of(tmp_path, files), [*pictures, PHOTO], backend)) <= 1.0
+
+
+def test_exif_can_be_ignored(tmp_path, backend):
+    file = encoded(PHOTO, orientation=6)
+    assert (
+        errors(cache_of(tmp_path, [file], exif="ignore"), [Image.open(io.BytesIO(file))], backend)[0] <= 1.0
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_float32_rounded_once(visualglm_cache, backend, dtype):
+    whole, half = (
+        next(iter(GpuCachedLoader(visualglm_cache, batch_size=9, backend=backend, dtype=each)))["image"]
+        for each in (torch.float32, dtype)
+    )
+    assert torch.equal(half, whole.to(dtype))
+
+
+def png_claiming(width, height):
+    png = encoded(PHOTO, "PNG")
+    header = b"IHDR" + struct.pack(">II", width, height) + png[24:29]
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+
+def test_broken_and_oversized_images_are_rejected_with_their_reason(tmp_path, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as many training scripts do
+    jpeg, png = encoded(PHOTO), encoded(PHOTO, "PNG")
+    frame = jpeg.index(b"\xff\xc0") + 5
+    cases = [
+        (jpeg[: len(jpeg) * 6 // 10], "undecodable"),
+        (jpeg[: len(jpeg) * 6 // 10] + b"\xff\xd9", "undecodable"),
+        (png[: len(png) * 6 // 10], "undecodable"),
+        (b"", "empty"),
+        (b"<html>404</html>", "<html>"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a known image format"),
+        (jpeg[:frame] + struct.pack(">HH", 15000, 15000) + jpeg[frame + 4 :], "--max-image-pixels"),
+        (png_claiming(15000, 15000), "--max-image-pixels"),
+        (png_claiming(90000, 90000), "--max-image-pixels"),
+        (jpeg + bytes(200_000), "--max-image-bytes"),
+    ]
+    cache = cache_of(
+        tmp_path, [*(content for content, _ in cases), jpeg], max_rejected=1, max_image_bytes=200_000
+    )
+    assert len(contents(cache)) == 1
+    for number, (rejection, (_, sign)) in enumerate(zip(rejections(cache), cases, strict=True)):
+        assert sign in rejection["reason"]
+        assert f"{number}.jpg" in rejection["reason"]
+
+
+def test_heic_is_read_with_its_decoder_and_names_the_extra_without(tmp_path, monkeypatch):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    files = [encoded(PHOTO, "HEIF"), encoded(PHOTO)]
+    assert max(errors(cache_of(tmp_path, files), files, "cpu")) <= 1.0
+    monkeypatch.setattr("gpucache.builder.images._formats", lambda: ["JPEG"])
+    assert "`heic`" in rejections(cache_of(tmp_path, files, out="without", max_rejected=1))[0]["reason"]
+
+
+def test_fit_stores_no_more_than_the_model_uses_within_its_tolerance(tmp_path, backend):
+    files = [
+        *ordinary_files(),
+        encoded(picture(500, 700), orientation=6),
+        encoded(page_of_text((600, 500)), "PNG"),
+    ]
+    cache = cache_of(tmp_path, files, store="fit")
+    found = errors(cache, files, backend)
+    assert np.mean(found) <= 2.0
+    assert max(found) <= 3.5
+    stored = [images[0] for *_, images in contents(cache)]
+    assert [Image.open(io.BytesIO(each)).size for each in stored[3:6]] == [(224, 224)] * 3
+    assert stored[2] == files[2]  # already small
+
+
+def test_a_raw_build_of_large_pictures_says_what_fit_would_save(tmp_path, capsys):
+    cache_of(tmp_path, [encoded(PHOTO)], quiet=False)
+    assert "--store fit" not in capsys.readouterr().out
+    cache_of(tmp_path, [encoded(picture(1500, 1500), quality=90)], quiet=False, overwrite=True)
+    assert "--store fit would keep about 35.1 kB" in capsys.readouterr().out

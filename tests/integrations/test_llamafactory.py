@@ -1,0 +1,276 @@
+"""The real LLaMA-Factory, which needs an environment of its own."""
+
+import json
+import os
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import yaml
+from PIL import Image
+
+from gpucache import CachedDataset
+from gpucache.cli import main
+from tests.support.data import ROOT, levels, python, save_picture, sentence, torchrun, write_jsonl
+
+pytest.importorskip("llamafactory")
+
+from llamafactory.train.tuner import run_exp
+
+from tests.support import models
+from tests.support.factory import write_run
+
+
+@pytest.fixture(autouse=True)
+def cache_root(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUCACHE_ROOT", str(tmp_path / "caches"))
+    monkeypatch.setenv("GPUCACHE_MAX_REJECTED", "0.05")
+    # Its launcher looks for torchrun on the PATH.
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The inputs and the loss of every training step."""
+    step, seen = transformers.Trainer.training_step, []
+
+    def watched(self, model, inputs, *rest):
+        seen.append((dict(inputs), step(self, model, inputs, *rest)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(transformers.Trainer, "training_step", watched)
+    return seen
+
+
+def chats(folder, count, sizes):
+    rng, rows = random.Random(0), []
+    for number in range(count):
+        images = [
+            save_picture(folder / f"{number}-{n}.jpg", *rng.choice(sizes), number + n)
+            for n in range(number % 3 + number % 2)
+        ]
+        texts = [
+            "<image>" * len(images) + sentence(rng),
+            *(sentence(rng) for _ in range(1 + 2 * (number % 2))),
+        ]
+        rows.append(
+            {
+                "messages": [
+                    {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
+                ],
+                "images": images,
+            }
+        )
+    return rows
+
+
+def both_ways(config, steps):
+    run_exp(yaml.safe_load(config.read_text()))
+    stock = steps.copy()
+    steps.clear()
+    assert main(["llamafactory", "train", str(config)]) == 0
+    assert stock
+    for (ours, our_loss), (theirs, their_loss) in zip(steps, stock, strict=True):
+        for key in {"input_ids", "labels", "attention_mask", "image_grid_thw"} & theirs.keys():
+            width = theirs[key].shape[1]  # it pads pretraining rows only to the longest
+            assert torch.equal(ours[key][:, :width], theirs[key]), key
+        assert our_loss.item() == pytest.approx(their_loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings"),
+    [
+        ("qwen2", [(56, 84), (112, 56)], {}),
+        (
+            "qwen2",
+            [(56, 56)],
+            {"cutoff_len": 100, "mask_history": True, "max_samples": 6, "preprocessing_num_workers": 2},
+        ),
+        ("qwen3", [(64, 96)], {"gradient_accumulation_steps": 2}),
+        ("llava", [(56, 56)], {}),
+    ],
+)
+def test_sft_matches_the_stock_run(tmp_path, steps, family, sizes, settings):
+    both_ways(write_run(tmp_path, family, "chat", chats(tmp_path, 10, sizes), **settings), steps)
+
+
+@pytest.mark.parametrize("settings", [{}, {"packing": True}, {"packing": False}])
+def test_pretraining_matches_the_stock_run(tmp_path, steps, settings):
+    rng = random.Random(0)
+    rows = [{"text": sentence(rng, 40)} for _ in range(20)]
+    both_ways(write_run(tmp_path, "text", "documents", rows, stage="pt", cutoff_len=32, **settings), steps)
+
+
+def test_grids_and_pixels_equal_its_own_at_every_size(tmp_path, backend):
+    from llamafactory.data.mm_plugin import get_mm_plugin
+
+    from gpucache import GpuCachedLoader
+    from gpucache.recipes.llamafactory import FactoryQwenVl
+
+    processor = models.processor("qwen2", size={"shortest_edge": 56 * 56, "longest_edge": 12845056})
+    plugin, rng = get_mm_plugin("qwen2_vl", image_token="<|image_pad|>"), random.Random(0)
+    recipe = FactoryQwenVl(**FactoryQwenVl.image_settings(processor), pixel_range=(32 * 32, 768 * 768))
+    sizes = [
+        (1, 1),
+        (1, 300),
+        (9, 9000),
+        (7000, 20),
+        (3000, 4000),
+        *((int(2 ** rng.uniform(0, 11.5)), int(2 ** rng.uniform(0, 11.5))) for _ in range(150)),
+    ]
+    for height, width in sizes:
+        ((_, *grid),) = plugin._get_mm_inputs([Image.new("L", (width, height))], [], [], processor)[
+            "image_grid_thw"
+        ].tolist()
+        assert [side // 14 for side in recipe.geometry(height, width).views[0][:2]] == grid, (height, width)
+    assert len(recipe.geometry(3000, 4000).ids) == 768
+
+    rows = chats(tmp_path, 6, [(1000, 1300), (20, 25), (333, 500)])[1:]
+    assert main(["llamafactory", "train", str(write_run(tmp_path, "qwen2", "chat", rows, max_steps=1))]) == 0
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "model", backend="pil")
+    loader = GpuCachedLoader(
+        next((tmp_path / "caches").glob("*/")), batch_size=1, shuffle=False, backend=backend
+    )
+    for row, batch in zip(rows, loader, strict=True):
+        theirs = plugin._get_mm_inputs([str(tmp_path / name) for name in row["images"]], [], [], processor)
+        assert (
+            levels(batch["pixel_values"], theirs["pixel_values"], processor.image_processor.image_std) <= 0.5
+        )
+
+
+def test_the_cache_is_reused_and_rebuilt_only_when_stale(tmp_path, capsys):
+    rows = chats(tmp_path, 4, [(56, 56)])
+    command = ["llamafactory", "train", str(write_run(tmp_path, "qwen2", "chat", rows, max_steps=1))]
+    for expected in ("Built", "up to date"):
+        assert (main(command), expected in capsys.readouterr().out) == (0, True)
+    write_jsonl(tmp_path / "chat.jsonl", rows[::-1])
+    assert (
+        main([*command, "overwrite_cache=false"]),
+        "overwrite_cache: true" in capsys.readouterr().err,
+    ) == (1, True)
+    assert (main(command), "Built" in capsys.readouterr().out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "streaming=true",
+        "mix_strategy=interleave_under",
+        "tokenized_path=x",
+        "stage=dpo",
+        "train_on_prompt=true",
+        "template=qwen",
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(tmp_path, capsys, option):
+    config = write_run(tmp_path, "qwen2", "chat", chats(tmp_path, 2, [(56, 56)]), max_steps=1)
+    assert main(["llamafactory", "train", str(config), option]) == 2
+    assert option.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_an_unknown_version_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr("llamafactory.extras.env.VERSION", "1.0.0")
+    assert (main(["llamafactory", "train", "a.yaml"]), "1.0.0" in capsys.readouterr().err) == (2, True)
+
+
+def test_a_deepspeed_config_is_passed_through(tmp_path, monkeypatch):
+    class Reached(Exception):
+        pass
+
+    def stop(arguments):
+        raise Reached(arguments["deepspeed"])
+
+    monkeypatch.setattr("llamafactory.train.tuner.get_train_args", stop)
+    with pytest.raises(Reached, match=r"zero3\.json"):
+        main(
+            [
+                "llamafactory",
+                "train",
+                str(write_run(tmp_path, "text", "documents", [], deepspeed="zero3.json")),
+            ]
+        )
+
+
+@pytest.mark.parametrize("launch", ["flags under torchrun", "its own launcher"])
+def test_two_ranks_pack_split_and_evaluate(tmp_path, launch):
+    settings = {
+        "val_size": 3,
+        "do_eval": True,
+        "neat_packing": True,
+        "cutoff_len": 256,
+        "disable_shuffling": False,
+        "ddp_backend": "gloo",
+    }
+    config = write_run(tmp_path, "qwen2", "chat", chats(tmp_path, 20, [(56, 56)]), **settings)
+    if launch == "its own launcher":
+        python(
+            "-m",
+            "gpucache",
+            "llamafactory",
+            "train",
+            config,
+            env={**os.environ, "FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"},
+        )
+    else:
+        flags = [
+            each
+            for name, value in yaml.safe_load(config.read_text()).items()
+            for each in (f"--{name}", value)
+        ]
+        torchrun("-m", "gpucache", "llamafactory", "train", *flags)
+    assert np.isfinite(json.loads((tmp_path / "out/eval_results.json").read_text())["eval_loss"])
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+    assert (
+        len(
+            CachedDataset(
+                next((tmp_path / "caches").glob("*/")), split="val", val_fraction=3 / 20, split_seed=42
+            )
+        )
+        == 3
+    )
+
+
+def test_resuming_in_mid_epoch_ends_with_the_same_weights(tmp_path):
+    from safetensors.torch import load_file
+
+    command = [
+        "llamafactory",
+        "train",
+        str(
+            write_run(
+                tmp_path,
+                "qwen2",
+                "chat",
+                chats(tmp_path, 10, [(56, 56)]),
+                save_steps=2,
+                disable_shuffling=False,
+            )
+        ),
+    ]
+    assert (
+        main(command)
+        == main(
+            [
+                *command,
+                f"output_dir={tmp_path}/resumed",
+                f"resume_from_checkpoint={tmp_path}/out/checkpoint-2",
+            ]
+        )
+        == 0
+    )
+    torch.testing.assert_close(
+        *(load_file(tmp_path / run / "adapter_model.safetensors") for run in ("out", "resumed")),
+        rtol=0,
+        atol=0,
+    )
+
+
+@pytest.mark.hub
+def test_the_example_config_trains(tmp_path, monkeypatch, steps, from_hub):
+    from_hub(transformers.AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.chdir(ROOT / "examples/llamafactory")
+    assert main(["llamafactory", "train", "sft.yaml", f"output_dir={tmp_path}/out"]) == 0
+    assert sum(len(inputs["input_ids"]) for inputs, _ in steps) == 6

@@ -1,0 +1,214 @@
+"""The real Trainer. The test with two ranks starts this same file under torchrun."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from gpucache import CachedDataset, ModelError, OptionError
+from gpucache.integrations.transformers import CachedTrainer, CachedTrainerMixin
+from tests.support import models
+from tests.support.data import build, chat_rows, python, torchrun
+from tests.support.stock import conversations, stock_batch
+
+
+def arguments(out, kind=transformers.TrainingArguments, **options):
+    usual = {
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "learning_rate": 1e-3,
+        "logging_steps": 1,
+    }
+    return kind(
+        str(out), use_cpu=True, report_to=[], disable_tqdm=True, **{**usual, "save_strategy": "no", **options}
+    )
+
+
+def losses(trainer):
+    trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def assistant_labels(batch, tokenizer):
+    """By scanning for ChatML's markers, where the recipe works from character offsets."""
+    header, end = tokenizer.encode("<|im_start|>assistant\n"), tokenizer.eos_token_id
+    labels = torch.full_like(batch["input_ids"], -100)
+    for ids, target in zip(batch["input_ids"].tolist(), labels, strict=True):
+        for start in (n for n in range(len(header), len(ids)) if ids[n - len(header) : n] == header):
+            stop = ids.index(end, start) + 2
+            target[start:stop] = torch.tensor(ids[start:stop])
+    return labels
+
+
+@pytest.mark.parametrize(("accumulation", "lora"), [(1, False), (3, True)])
+def test_every_steps_loss_matches_the_stock_data_path(tmp_path, accumulation, lora):
+    processor, rows = (
+        models.processor("qwen2"),
+        conversations(tmp_path, 13, seed=0, sizes=[(56, 84), (112, 56)] * 30),
+    )
+    dataset = CachedDataset(build(tmp_path, rows, model=processor))
+
+    def model():
+        if not lora:
+            return models.model("qwen2")
+        peft = pytest.importorskip("peft")
+        return peft.get_peft_model(models.model("qwen2"), peft.LoraConfig(target_modules=["q_proj"]))
+
+    def collate(own):
+        batch = stock_batch(processor, own, tmp_path)
+        return {**batch, "labels": assistant_labels(batch, processor.tokenizer)}
+
+    options = {
+        "gradient_accumulation_steps": accumulation,
+        "num_train_epochs": 2,
+        "train_sampling_strategy": "sequential",
+    }
+    stock = transformers.Trainer(
+        model(), arguments(tmp_path, remove_unused_columns=False, **options), collate, rows
+    )
+    ours = CachedTrainer(
+        model(), arguments(tmp_path, **options), train_dataset=dataset, processing_class=processor
+    )
+    for batch, expected in zip(ours.get_train_dataloader(), stock.get_train_dataloader(), strict=True):
+        assert [torch.equal(batch[key], expected[key]) for key in ("input_ids", "labels")] == [True, True]
+    assert losses(ours) == pytest.approx(losses(stock), abs=1e-4)
+    assert ours.state.global_step == 2 * -(-7 // accumulation)
+
+
+def train_evaluate_and_resume(folder, name, batch_size):
+    """Writes the weights of a whole run and of a resumed one, and the untrained model's evaluation."""
+    dataset, out = CachedDataset(folder / "cache", max_length=400), folder / name
+    options = {
+        "num_train_epochs": 2,
+        "per_device_train_batch_size": int(batch_size),
+        "save_strategy": "steps",
+        "save_steps": 3,
+    }
+
+    def trainer(run):
+        made = CachedTrainer(
+            models.model("qwen2"),
+            arguments(out / run, **options),
+            train_dataset=dataset,
+            eval_dataset=dataset,
+        )
+        made.preprocess_logits_for_metrics = lambda logits, _: (
+            logits[0] if isinstance(logits, tuple) else logits
+        ).argmax(-1)
+        return made
+
+    whole = trainer("whole")
+    predicted = whole.predict(dataset)
+    tokens = [
+        row[labels != -100].tolist()
+        for row, labels in zip(predicted.predictions, predicted.label_ids, strict=True)
+    ]
+    result = {"loss": whole.evaluate()["eval_loss"], "predictions": tokens, "steps": losses(whole)}
+    whole.save_model()
+    resumed = trainer("resumed")
+    resumed.train(resume_from_checkpoint=str(out / "whole/checkpoint-6"))
+    resumed.save_model()
+    if whole.is_world_process_zero():
+        (out / "result.json").write_text(json.dumps(result))
+
+
+@pytest.mark.slow
+def test_two_ranks_evaluate_and_train_as_one_and_resume_exactly(tmp_path):
+    build(tmp_path, chat_rows(tmp_path, 13), model=models.processor("qwen2"))
+    train_evaluate_and_resume(tmp_path, "one", 4)
+    torchrun("-m", __name__, tmp_path, "two", 2)
+    one, two = (json.loads((tmp_path / name / "result.json").read_text()) for name in ("one", "two"))
+    assert two["loss"] == pytest.approx(one["loss"], abs=1e-5)
+    assert (len(two["predictions"]), two["predictions"]) == (13, one["predictions"])
+    assert two["steps"] == pytest.approx(one["steps"], abs=1e-3)
+    for name in ("one", "two"):
+        torch.testing.assert_close(
+            *(load_file(tmp_path / name / run / "model.safetensors") for run in ("whole", "resumed")),
+            rtol=0,
+            atol=0,
+        )
+
+
+def test_packed_training_loses_no_sample_between_epochs_and_resumes_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpucache.plan.order.WINDOW", 7)  # so that epochs differ in length
+    rows = [{**row, "images": []} for row in chat_rows(tmp_path, 40)]
+    dataset = CachedDataset(build(tmp_path, rows, model=models.tokenizer()), max_length=150)
+
+    class Watched(CachedTrainer):
+        def training_step(self, model, inputs, *rest):
+            self.seen = [*getattr(self, "seen", []), *inputs.sample_ids]
+            return super().training_step(model, inputs, *rest)
+
+    def trainer():
+        options = arguments(
+            tmp_path,
+            num_train_epochs=5,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=2,
+            save_strategy="steps",
+            save_steps=13,
+        )
+        return Watched(models.text_model(), options, train_dataset=dataset, loader_options={"pack": True})
+
+    whole, resumed = trainer(), trainer()
+    whole.train()
+    assert len({whole._feed.loader._plan.count_steps(epoch) for epoch in range(5)}) > 1
+    assert [sorted(whole.seen[40 * epoch : 40 * epoch + 40]) for epoch in range(4)] == [list(range(40))] * 4
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-13"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_mixin_serves_seq2seq_generation(tmp_path):
+    class Mine(CachedTrainerMixin, transformers.Seq2SeqTrainer):
+        pass
+
+    config = transformers.T5Config(
+        vocab_size=263, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=256
+    )
+    dataset = CachedDataset(build(tmp_path, [{"prompt": "p" * n, "response": str(n)} for n in range(1, 6)]))
+    options = arguments(
+        tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=5
+    )
+    output = Mine(transformers.T5ForConditionalGeneration(config), options).predict(dataset)
+    assert (len(output.predictions), bytes(output.label_ids[:, 0].tolist())) == (5, b"12345")
+    assert np.isfinite(output.metrics["test_loss"])
+
+
+def test_what_cannot_be_honoured_is_refused(tmp_path):
+    dataset = CachedDataset(
+        build(tmp_path, [{"prompt": "a", "response": "b"}], model=models.tokenizer()), max_length=99
+    )
+
+    def trainer(model_type="llama", **options):
+        return CachedTrainer(
+            models.text_model(model_type), arguments(tmp_path), train_dataset=dataset, **options
+        )
+
+    with pytest.raises(ModelError, match="template"):
+        trainer(processing_class=models.tokenizer(chat_template=models.SMOL))
+    with pytest.raises(OptionError, match="data_collator"):
+        trainer(data_collator=list)
+    with pytest.raises(OptionError, match="batch_size"):
+        trainer(loader_options={"batch_size": 3})
+    with pytest.raises(OptionError, match="bloom"):
+        trainer("bloom", loader_options={"pack": True}).train()
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_smolvlm_examples_held_out_loss_falls(from_hub):
+    pytest.importorskip("peft")
+    from_hub(transformers.AutoProcessor, "HuggingFaceTB/SmolVLM-256M-Instruct")
+    before, after = map(
+        float, python("examples/finetune_smolvlm.py").stdout.rpartition("held-out loss:")[2].split("->")
+    )
+    assert after < before / 2
+
+
+if __name__ == "__main__":
+    train_evaluate_and_resume(Path(sys.argv[1]), *sys.argv[2:])

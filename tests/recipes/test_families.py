@@ -1,0 +1,250 @@
+"""Each vision family against its stock processor and a tiny random model."""
+
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from gpucache import CachedDataset, GpuCachedLoader, OptionError
+from tests.support import models
+from tests.support.data import build, levels, rejections, save_picture
+from tests.support.stock import conversations, expected_text, stock_batch, supervised_text
+
+FAMILIES = ["qwen2", "qwen2.5", "qwen3", "smolvlm", "llava"]
+SETTINGS = [(family, {}) for family in FAMILIES] + [
+    ("smolvlm", {"do_image_splitting": False}),
+    ("smolvlm", {"size": {"longest_edge": 100}, "resample": 2}),
+    ("llava", {"size": {"shortest_edge": 70}, "do_normalize": False}),
+]
+ANSWER_FRAMES = {"qwe": ("", "<|im_end|>\n"), "smo": (" ", "<end_of_utterance>\n"), "lla": (" ", " ")}
+
+
+def image_errors(ours, theirs, processor):
+    """For each image, tile or run of patches."""
+    images = processor.image_processor
+    std = images.image_std if images.do_normalize else 1
+    if "image_grid_thw" in theirs:
+        pieces = [
+            batch["pixel_values"].split(theirs["image_grid_thw"].prod(1).tolist()) for batch in (ours, theirs)
+        ]
+    else:
+        pieces = [batch["pixel_values"].flatten(0, -4) for batch in (ours, theirs)]
+    return [levels(a.float().cpu(), b, std) for a, b in zip(*pieces, strict=True) if b.any() or a.any()]
+
+
+def compare_with_stock(folder, processor, rows, /, **options):
+    """Asserts that all but the pixels are equal, and returns their errors."""
+    errors = []
+    for batch in GpuCachedLoader(folder / "cache", batch_size=3, **{"device": "cpu", **options}):
+        stock = stock_batch(processor, [rows[number] for number in batch.sample_ids], folder)
+        assert batch.keys() == {*stock, "labels"}
+        for key, value in stock.items():
+            assert (batch[key].shape, batch[key].dtype) == (value.shape, value.dtype), key
+            assert key == "pixel_values" or torch.equal(batch[key].cpu(), value), key
+        errors += image_errors(batch, stock, processor) if "pixel_values" in stock else []
+    return errors
+
+
+@pytest.mark.parametrize(("family", "settings"), SETTINGS)
+def test_batches_equal_the_stock_processors(tmp_path, family, settings, backend):
+    processor, rows = models.processor(family, **settings), conversations(tmp_path, 16, seed=len(family))
+    build(tmp_path, rows, model=processor, max_rejected=0)
+    errors = compare_with_stock(tmp_path, processor, rows, backend=backend)
+    assert np.mean(errors) <= 0.5
+    assert max(errors) <= 1.0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batches_on_a_gpu_equal_the_stock_processors(tmp_path, family, backend):
+    processor, rows = models.processor(family), conversations(tmp_path, 16, seed=0)
+    build(tmp_path, rows, model=processor)
+    errors = compare_with_stock(tmp_path, processor, rows, backend=backend, device="cuda")
+    assert np.mean(errors) <= 1.5
+    assert max(errors) <= 3.0
+
+
+def test_geometry_equals_the_stock_rules_over_many_sizes():
+    from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+    from gpucache.recipes.registry import make_recipe
+
+    smolvlm = models.processor("smolvlm", size={"longest_edge": 2048}, max_image_size={"longest_edge": 512})
+    tiles, qwen = make_recipe("chat", smolvlm), make_recipe("chat", models.processor("qwen2"))
+    rng = random.Random(0)
+    for height, width in [
+        (int(2 ** rng.uniform(5, 12.5)), int(2 ** rng.uniform(5, 12.5))) for _ in range(3000)
+    ]:
+        assert qwen.geometry(height, width).views[0][:2] == smart_resize(
+            height, width, 28, 56 * 56, 200 * 200
+        )
+        _, rows, columns = smolvlm.image_processor.get_number_of_image_patches(height, width, {})
+        assert tiles.geometry(height, width).views[0][:2] == (rows * 512, columns * 512)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_labels_are_the_assistants_turns(tmp_path, family):
+    processor, rows = models.processor(family), conversations(tmp_path, 10, seed=1, sizes=[])
+    (batch,) = GpuCachedLoader(build(tmp_path, rows, model=processor), batch_size=10, shuffle=False)
+    for row, ids, labels in zip(rows, batch["input_ids"], batch["labels"], strict=True):
+        assert supervised_text(processor.tokenizer, labels) == expected_text(row, *ANSWER_FRAMES[family[:3]])
+        assert torch.equal(labels[labels != -100], ids[labels != -100])
+    assert batch.num_tokens == (batch["labels"] != -100).sum()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_logits_agree_with_the_stock_batch_and_not_with_swapped_images(tmp_path, family, backend):
+    processor, model = models.processor(family), models.model(family)
+    rows = [row for row in conversations(tmp_path, 6, seed=2, sizes=[(90, 90)] * 30) if row["images"]]
+    cache = build(tmp_path, rows, model=processor)
+    (batch,) = GpuCachedLoader(cache, batch_size=9, shuffle=False, backend=backend, device="cpu")
+    names = [name for row in rows for name in row["images"]]
+    swapped = [{**row, "images": [names[names.index(name) - 1] for name in row["images"]]} for row in rows]
+    ours, real = model(**batch).logits, batch["attention_mask"].bool()
+    stock, control = (
+        (model(**stock_batch(processor, each, tmp_path)).logits - ours)[real].abs().max()
+        for each in (rows, swapped)
+    )
+    assert stock < control / 10
+    assert stock < 0.05 or backend == "dali"  # which treats a picture's edge otherwise
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@torch.no_grad()
+def test_loss_on_the_real_smolvlm_is_within_one_percent_of_stock(tmp_path, from_hub):
+    from PIL import Image, ImageDraw, ImageFont
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    name, words = "HuggingFaceTB/SmolVLM-256M-Instruct", ["HELLO", "TIGER"]
+    processor, model = (
+        from_hub(AutoProcessor, name, backend="pil"),
+        from_hub(AutoModelForImageTextToText, name, dtype=torch.float32),
+    )
+    for word in words:
+        sign = Image.new("RGB", (900, 220), "gold")
+        ImageDraw.Draw(sign).text((130, 20), word, fill="navy", font=ImageFont.load_default(170))
+        sign.save(tmp_path / f"{word}.jpg")
+    question = {
+        "role": "user",
+        "content": [{"type": "image"}, {"type": "text", "text": "What does the sign say?"}],
+    }
+    row = {
+        "messages": [question, {"role": "assistant", "content": [{"type": "text", "text": "HELLO."}]}],
+        "images": ["HELLO.jpg"],
+    }
+    cache = build(tmp_path, [row], model=name)
+    ours = {
+        backend: next(iter(GpuCachedLoader(cache, batch_size=1, backend=backend, device="cpu")))
+        for backend in ("cpu", "dali")
+    }
+    labels = ours["cpu"]["labels"]
+    assert supervised_text(processor.tokenizer, labels[0]) == " HELLO.<end_of_utterance>\n"
+    stock, control = (
+        model(**stock_batch(processor, [{**row, "images": [f"{word}.jpg"]}], tmp_path), labels=labels).loss
+        for word in words
+    )
+    assert [abs(model(**batch).loss / stock - 1) < 0.01 for batch in ours.values()] == [True, True]
+    assert abs(control / stock - 1) > 0.01
+
+
+@pytest.mark.hub
+def test_batches_equal_the_real_smolvlm_processors(tmp_path, from_hub, backend):
+    from transformers import AutoProcessor
+
+    processor = from_hub(AutoProcessor, "HuggingFaceTB/SmolVLM-256M-Instruct", backend="pil")
+    rows = conversations(tmp_path, 2, seed=5, sizes=[(1300, 2300), (333, 500), (500, 100)])
+    build(tmp_path, rows, model=processor)
+    errors = compare_with_stock(tmp_path, processor, rows, backend=backend)
+    assert np.mean(errors) <= 0.5
+    assert max(errors) <= 1.0
+
+
+def test_the_pixel_budget_changes_with_no_rebuild(tmp_path):
+    rows = conversations(tmp_path, 6, seed=3)
+    build(tmp_path, rows, model=models.processor("qwen2"))
+    smaller = models.processor("qwen2", size={"shortest_edge": 56 * 56, "longest_edge": 9000})
+    assert max(compare_with_stock(tmp_path, smaller, rows, max_pixels=9000, processor=smaller)) <= 1.0
+
+
+def test_settings_are_overridden_on_a_copy(tmp_path):
+    processor, rows = models.processor("smolvlm"), conversations(tmp_path, 4, seed=3)
+    build(tmp_path, rows, model=processor, processor_options={"do_image_splitting": False})
+    assert processor.image_processor.do_image_splitting
+    unsplit = models.processor("smolvlm", do_image_splitting=False)
+    assert max(compare_with_stock(tmp_path, unsplit, rows, processor=processor)) <= 1.0
+    with pytest.raises(OptionError, match="do_magic"):
+        build(tmp_path, rows, model=processor, processor_options={"do_magic": True})
+
+
+@pytest.mark.parametrize("family", ["qwen2", "smolvlm", "llava"])
+def test_fit_keeps_the_geometry_of_the_original_size(tmp_path, family, backend):
+    processor, rows = (
+        models.processor(family),
+        conversations(tmp_path, 5, seed=4, sizes=[(700, 911), (1000, 333), (401, 600)]),
+    )
+    build(tmp_path, rows, model=processor, store="fit")
+    errors = compare_with_stock(tmp_path, processor, rows, backend=backend)
+    assert np.mean(errors) <= 2.0
+    assert max(errors) <= 3.5
+
+
+def test_fit_refuses_a_larger_budget(tmp_path):
+    cache = build(
+        tmp_path,
+        conversations(tmp_path, 3, seed=4),
+        model=models.processor("qwen2"),
+        store="fit",
+        max_pixels=9000,
+    )
+    assert len(CachedDataset(cache, max_pixels=5000)) == 3
+    with pytest.raises(OptionError, match=r"9,000.*--store fit"):
+        CachedDataset(cache, max_pixels=9001)
+
+
+def test_an_aspect_ratio_that_qwen_refuses_is_rejected_at_build_time(tmp_path):
+    rows = [
+        {"image": save_picture(tmp_path / f"{width}.jpg", 1, width), "caption": "a line"}
+        for width in (200, 300)
+    ]
+    cache = build(tmp_path, rows, model=models.processor("qwen2"), max_rejected=1)
+    assert [(each["row"], each["reason"][:20]) for each in rejections(cache)] == [(2, "extreme aspect ratio")]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "smolvlm", "llava"])
+def test_every_max_length_cuts_outside_images_or_leaves_the_sample_out(tmp_path, family):
+    processor = models.processor(family)
+    cache = build(tmp_path, conversations(tmp_path, 8, seed=6, sizes=[(60, 90)] * 40), model=processor)
+    whole = list(CachedDataset(cache))
+    marker = processor.tokenizer.convert_tokens_to_ids("<|vision_start|>") if family == "qwen2" else None
+    for limit in range(30, max(len(item["input_ids"]) for item in whole) + 2):
+        expected = {}
+        for item in whole:
+            ids, places, at = item["input_ids"].tolist(), [], 0
+            for span in (image.geometry.ids.tolist() for image in item["images"]):
+                at = next(n for n in range(at, len(ids)) if ids[n : n + len(span)] == span) + len(span)
+                places.append((at - len(span) - (ids[at - len(span) - 1] == marker), at))
+            if (item["labels"][:limit] != -100).any() and not any(
+                start < limit < end for start, end in places
+            ):
+                expected[item["sample_id"]] = ids[:limit], sum(end <= limit for _, end in places)
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            try:
+                dataset = CachedDataset(cache, max_length=limit)
+            except OptionError:
+                assert not expected
+                continue
+        assert {
+            item["sample_id"]: (item["input_ids"].tolist(), len(item["images"])) for item in dataset
+        } == expected
+        assert dataset.left_out == 8 - len(expected)
+        assert ["max_pixels" in str(each.message) for each in warned if each.category is UserWarning] == [
+            True
+        ] * (len(expected) < 8)
+        sizes = dataset._samples.measure(np.array(list(expected)))
+        assert sizes.length.tolist() == [len(ids) for ids, _ in expected.values()]
+        assert sizes.supervised.tolist() == [(item["labels"] != -100).sum() for item in dataset]

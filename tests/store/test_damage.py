@@ -1,0 +1,84 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from gpucache import CachedDataset, CacheError
+from gpucache.store.manifest import digest
+from tests.support.data import build, chat_rows, contents, python, visualglm_rows
+from tests.support.faults import damage_and_read
+
+
+@pytest.fixture
+def cache(visualglm_cache, tmp_path):
+    return shutil.copytree(visualglm_cache, tmp_path / "cache")
+
+
+def rewrite_manifest(cache, **changes):
+    fields = {**json.loads((cache / "manifest.json").read_text()), **changes}
+    del fields["checksum"]
+    (cache / "manifest.json").write_text(json.dumps({**fields, "checksum": digest(fields)}))
+
+
+def test_flipped_bits_and_truncations_give_the_right_data_or_an_error(tmp_path):
+    outcomes = damage_and_read(build(tmp_path, chat_rows(tmp_path, 12)), trials=200, seed=0)
+    assert outcomes["error"] > 50
+
+
+def test_a_missing_shard_is_named_at_opening(cache):
+    shard = next(cache.glob("images-*.lmdb"))
+    shard.unlink()
+    with pytest.raises(CacheError, match=shard.name):
+        CachedDataset(cache)
+
+
+def test_a_newer_format_is_refused_by_name(cache):
+    (cache / "manifest.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(CacheError, match=r"format version 2.*Upgrade"):
+        CachedDataset(cache)
+
+
+def test_a_strangers_cache_cannot_lead_outside_its_folder(cache, tmp_path):
+    ((name, *rest),) = json.loads((cache / "manifest.json").read_text())["image_shards"]
+    (cache / name).rename(tmp_path / name)
+    (cache / name).symlink_to(tmp_path / name)
+    with pytest.raises(CacheError, match="is a link"):
+        CachedDataset(cache)
+    (cache / name).unlink()
+    os.mkfifo(cache / name)
+    with pytest.raises(CacheError, match="not a regular file"):
+        CachedDataset(cache)
+    for outside in (f"../{name}", str(tmp_path / name)):
+        rewrite_manifest(cache, image_shards=[[outside, *rest]])
+        with pytest.raises(CacheError, match="not the name of a file in the cache"):
+            CachedDataset(cache)
+
+
+def test_a_manifest_cannot_name_code(cache):
+    from gpucache import GpuCacheError
+
+    rewrite_manifest(cache, recipe="os.system")
+    with pytest.raises(GpuCacheError, match="recipe="):
+        CachedDataset(cache)
+
+
+def test_an_image_outlives_its_dataset(cache):
+    import gc
+
+    image = CachedDataset(cache)[0]["images"][0]
+    expected = contents(cache)[0][2][0]
+    shutil.rmtree(cache)
+    gc.collect()
+    assert bytes(image.data) == expected
+
+
+def test_more_shards_than_open_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpucache.builder.chunks._ROWS", (1, 1))
+    cache = build(tmp_path, visualglm_rows(tmp_path, 150))
+    script = f"""
+import resource, gpucache
+resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+print(sorted(sample for batch in gpucache.GpuCachedLoader({str(cache)!r}, batch_size=8) for sample in batch.sample_ids))
+"""
+    assert python("-c", script).stdout.strip() == str(list(range(150)))

@@ -1,0 +1,57 @@
+"""A tiny model and a dataset in LLaMA-Factory's layout, with a config that trains one on the other."""
+
+import json
+
+import yaml
+
+from tests.support import models
+from tests.support.data import write_jsonl
+
+TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+DATASETS = {
+    "chat": {
+        "file_name": "chat.jsonl",
+        "formatting": "sharegpt",
+        "columns": {"messages": "messages", "images": "images"},
+        "tags": TAGS,
+    },
+    "documents": {"file_name": "documents.jsonl", "columns": {"prompt": "text"}},
+}
+
+
+def write_run(folder, family, dataset, rows, **settings):
+    """Returns the config's path."""
+    parts = (
+        (models.text_model(), models.tokenizer())
+        if family == "text"
+        else (models.model(family), models.processor(family))
+    )
+    for part in parts:
+        part.save_pretrained(folder / "model")
+    write_jsonl(folder / f"{dataset}.jsonl", rows)
+    (folder / "dataset_info.json").write_text(json.dumps(DATASETS))
+    config = {
+        "model_name_or_path": str(folder / "model"),
+        "template": {"text": "qwen", "qwen2": "qwen2_vl", "qwen3": "qwen3_vl_nothink", "llava": "llava"}[
+            family
+        ],
+        "stage": "sft",
+        "do_train": True,
+        "finetuning_type": "lora",
+        "dataset": dataset,
+        "dataset_dir": str(folder),
+        "cache_dir": str(folder / "arrow"),
+        "overwrite_cache": True,
+        "output_dir": str(folder / "out"),
+        "overwrite_output_dir": True,
+        "per_device_train_batch_size": 2,
+        "learning_rate": 0.01,
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "disable_shuffling": True,
+        "use_cpu": True,
+        "report_to": "none",
+        **settings,
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder / "config.yaml"

@@ -1,0 +1,94 @@
+"""Kills builds and damages caches at random. The tests do a little of it, and `benchmarks/faults.py` a lot."""
+
+import collections
+import os
+import random
+import subprocess
+import sys
+import time
+
+from gpucache import GpuCacheError
+from gpucache.store.manifest import read_manifest
+from gpucache.store.verify import damaged_files
+from tests.support.data import ROOT, contents
+
+# Chunks of 8 rows make a small build pass through every state that a large one does.
+BUILD = """
+import sys, gpucache.builder.chunks, gpucache.builder.build, gpucache.cli
+gpucache.builder.chunks._ROWS = 8, 8
+print(flush=True)
+sys.exit(gpucache.cli.main(sys.argv[1:]))
+"""
+
+
+def start_build(data, out, *more, prelude=""):
+    """Returns when the imports are done, and the build is about to begin."""
+    command = [
+        sys.executable,
+        "-c",
+        prelude + BUILD,
+        "build",
+        data,
+        "--out",
+        out,
+        "--model",
+        "bytes",
+        "--workers",
+        "2",
+        *more,
+    ]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=ROOT)
+    process.stdout.readline()
+    return process
+
+
+def finish(process):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return output
+
+
+def kill_and_resume(data, folder, kills, seed):
+    """Checks each resumed cache against a clean one, and returns how many parts each kill left."""
+    rng, process = random.Random(seed), start_build(data, folder / "clean")
+    began = time.monotonic()
+    process.stdout.readline()
+    duration = time.monotonic() - began
+    finish(process)
+    expected, survivors = contents(folder / "clean"), []
+    for number in range(kills):
+        out = folder / f"killed-{number}"
+        with start_build(data, out) as process:
+            time.sleep(rng.uniform(0, duration))
+            process.kill()
+        survivors.append(len(list(out.glob("part-*"))))
+        finish(start_build(data, out))
+        assert contents(out) == expected
+        ours = {file.name for file in read_manifest(out).files()} | {"manifest.json", "rejected.jsonl"}
+        assert {name for name in os.listdir(out) if name[0] != "."} == ours
+    return survivors
+
+
+def damage_and_read(cache, trials, seed):
+    """Each trial must give the right data or an error that names the file, and `verify` must find it."""
+    rng, expected, outcomes = random.Random(seed), contents(cache), collections.Counter()
+    manifest = read_manifest(cache)
+    kinds = collections.defaultdict(list)
+    for name in ["manifest.json", *(file.name for file in manifest.files())]:
+        kinds[name.split("-")[0], name.split(".")[-1]].append(cache / name)
+    for _ in range(trials):
+        path = rng.choice(rng.choice(list(kinds.values())))
+        original = path.read_bytes()
+        spoiled, at = bytearray(original), rng.randrange(len(original))
+        spoiled[at] ^= 1 << rng.randrange(8)
+        path.write_bytes(original[:at] if rng.random() < 0.25 else spoiled)
+        try:
+            found = contents(cache)
+        except GpuCacheError as error:
+            found = str(error)
+        assert found == expected or path.name in found
+        outcomes["right data" if found == expected else "error"] += 1
+        if path.name != "manifest.json":
+            assert [path.name in line for line in damaged_files(cache, manifest, int)] == [True]
+        path.write_bytes(original)
+    return outcomes

@@ -1,0 +1,54 @@
+"""Conversations, and the batch that transformers' own code makes of them."""
+
+import random
+
+from PIL import Image, ImageOps
+
+from tests.support.data import save_picture, sentence
+
+ODD_SIZES = [(1, 1), (1, 150), (198, 24), (9, 1024), (56, 56), (64, 64), (700, 900)]
+
+
+def conversations(folder, count, seed, sizes=ODD_SIZES):
+    rng, rows, sizes = random.Random(seed), [], list(sizes)
+    for number in range(count):
+        messages = [{"role": "system", "content": [{"type": "text", "text": sentence(rng)}]}] * (
+            number % 4 == 1
+        )
+        images = []
+        for _ in range(rng.randint(1, 3)):
+            content = [{"type": "text", "text": sentence(rng)}]
+            for _ in range(rng.choice([0, 1, 1, 2]) * (number % 5 != 4)):
+                size = sizes.pop() if sizes else (rng.randint(20, 400), rng.randint(20, 400))
+                path = folder / f"{number}-{len(images)}.jpg"
+                images.append(
+                    save_picture(path, *size, rng.getrandbits(30), orientation=rng.randint(1, 8), quality=90)
+                )
+                content.insert(rng.randint(0, len(content)), {"type": "image"})
+            answer = [{"type": "text", "text": sentence(rng)}]
+            messages += [{"role": "user", "content": content}, {"role": "assistant", "content": answer}]
+        rows.append({"messages": messages, "images": images})
+    return rows
+
+
+def stock_batch(processor, rows, folder, multiple=8):
+    pictures = [
+        [ImageOps.exif_transpose(Image.open(folder / name)) for name in row["images"]] for row in rows
+    ]
+    return processor(
+        text=[processor.apply_chat_template(row["messages"]) for row in rows],
+        images=pictures if any(pictures) else None,
+        padding=True,
+        pad_to_multiple_of=multiple,
+        return_tensors="pt",
+    )
+
+
+def supervised_text(tokenizer, labels):
+    return tokenizer.decode([token for token in labels.tolist() if token != -100])
+
+
+def expected_text(row, opening, closing):
+    return "".join(
+        opening + m["content"][0]["text"] + closing for m in row["messages"] if m["role"] == "assistant"
+    )
