@@ -17,7 +17,8 @@ from gpucache.integrations.sat import CachedData
 ARGUMENTS = {
     "batch_size": 4, "eval_batch_size": 4, "max_source_length": 64, "max_target_length": 32, "num_workers": 1,
     "prefetch_factor": 2, "split": "1", "strict_eval": True, "epochs": 1, "seed": 0, "test_data": None,
-    "train_data_weights": None, "iterable_dataset": False, "iterable_dataset_eval": False, "batch_from_same_dataset": False,
+    "train_data_weights": None, "iterable_dataset": False, "iterable_dataset_eval": False,
+    "batch_from_same_dataset": False,
 }  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""The datasets that people write themselves, with Pillow and torchvision. They are also the pixel reference."""
+"""The datasets that people write themselves, with Pillow and torchvision. Also the pixel reference."""
 
 import contextlib
 from collections.abc import Iterable, Sequence

@@ -15,9 +15,7 @@ from gpucache.bench.machine import hardware, run_watched
 from gpucache.bench.trial import EAGER, LAZY, Trial
 from gpucache.decode.devices import dali_installed, resolve_device
 from gpucache.errors import DecodeError, OptionError
-from gpucache.loading.collator import Collator
 from gpucache.loading.dataset import CachedDataset
-from gpucache.loading.decoder import Decoder
 
 _EAGER_BYTES = 2 << 30  # the eager dataset is cut short where it would run out of memory
 _BATCH_BYTES = 256 << 20
@@ -98,10 +96,12 @@ def table(report: dict[str, Any]) -> str:
         f"{report['images']:,} images, recipe {report['recipe']}, batches of {report['batch_size']}, "
         f"{report['threads']} threads or workers, median of {report['rounds']}",
         "",
-        f"{'':30}{'images/s':>9}{'ratio':>7}{'first batch':>13}{'peak memory':>13}  pixel error (mean, worst)",
+        f"{'':30}{'images/s':>9}{'ratio':>7}{'first batch':>13}{'peak memory':>13}"
+        "  pixel error (mean, worst)",
     ]
     lines += [
-        f"{row['name']:30}{row['images_per_second']:9,.0f}{row['ratio']:7.2f}{row['first_batch_seconds']:11.2f} s"
+        f"{row['name']:30}{row['images_per_second']:9,.0f}{row['ratio']:7.2f}"
+        f"{row['first_batch_seconds']:11.2f} s"
         f"{row['peak_anonymous_mb']:10,.0f} MB  {row['pixel_error_mean']:.2f}, {row['pixel_error_worst']:.2f}"
         for row in report["results"]
     ]

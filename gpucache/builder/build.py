@@ -93,7 +93,7 @@ def build_cache(
         max_images=max_images,
     )
     sources = open_sources(data, reading, fingerprint)
-    schema, entries = _peek_schema(read_entries(sources))
+    schema, entries = _peek_schema(read_entries(sources), maps_img="img" in (columns or {}))
     overrides = json.loads(json.dumps(dict(processor_options or {})))
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
@@ -125,17 +125,15 @@ def build_cache(
     return job.out
 
 
-def _peek_schema(entries: Iterator[Entry]) -> tuple[str, Iterator[Entry]]:
+def _peek_schema(entries: Iterator[Entry], *, maps_img: bool) -> tuple[str, Iterator[Entry]]:
     """The schema of the first usable row; "pair" only if no early row has an image."""
     seen, schema = [], None
     for entry in itertools.islice(entries, _ROWS_PEEKED):
         seen.append(entry)
         if isinstance(example := entry.example, Example):
-            schema = (
-                "messages"
-                if example.schema == "pair" and (example.images or len(example.turns) > 2)
-                else example.schema
-            )
+            schema = example.schema
+            if schema == "pair" and (example.images or len(example.turns) > 2):
+                schema = "visualglm" if maps_img else "messages"
             if schema != "pair":
                 break
     return schema or "messages", itertools.chain(seen, entries)
@@ -197,6 +195,6 @@ def _checked_columns(columns: Mapping[str, str]) -> dict[str, str]:
     field_of = {alias: name for name, aliases in FIELDS.items() for alias in aliases}
     if not isinstance(columns, Mapping) or columns.keys() - field_of.keys():
         raise OptionError(
-            f"columns maps a field to your column's name, and the fields are {', '.join(FIELDS)}; got {columns!r}"
+            f"columns maps a field to your column. The fields are {', '.join(FIELDS)}; got {columns!r}"
         )
     return {field_of[name]: column for name, column in columns.items()}

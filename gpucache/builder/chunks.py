@@ -108,8 +108,9 @@ class Chunker:
             self._misses += 1
             if self._misses == _MISSES_BEFORE_GIVING_UP:
                 raise DataError(
-                    f"{entry.source.name}, row {entry.row}: all of the first {self._misses} images are missing, "
-                    f"so --media-dir probably needs to name their folder. The last: {image.error.detail}."
+                    f"{entry.source.name}, row {entry.row}: all of the first {self._misses} images are "
+                    "missing, so --media-dir probably needs to name their folder. "
+                    f"The last: {image.error.detail}."
                 )
 
 

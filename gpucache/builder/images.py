@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from gpucache.builder import jpeg
 from gpucache.builder.options import ImagePolicy
@@ -41,7 +41,7 @@ def check_image(content: bytes, policy: ImagePolicy) -> Stored:
         raise
     except Image.DecompressionBombError:
         raise _too_large("its size", policy) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         if content[4:8] == b"ftyp" and content[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
             raise RowError(
                 "unsupported image", "HEIC needs the extra `heic`: pip install pillow-heif"

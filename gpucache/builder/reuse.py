@@ -64,7 +64,7 @@ def is_current(job: Job, old: Manifest, sources: Sequence[Source]) -> bool:
 
 
 class EarlierWork:
-    """The parts in the folder: the published cache's, unless it is being overwritten, and unfinished builds'."""
+    """The parts of unfinished builds, and of the published cache unless it is being overwritten."""
 
     def __init__(self, job: Job, settings: str, old: Manifest | None, *, resume: bool) -> None:
         self._job = job

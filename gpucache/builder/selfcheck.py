@@ -45,8 +45,8 @@ def check_first_chunk(job: Job, chunk: Chunk) -> None:
 
             raise ModelError(
                 f"{where}: gpucache and {type(recipe.processor).__name__} of transformers "
-                f"{transformers.__version__} disagree: {difference}. Nothing was built. Upgrade gpucache, or use "
-                "another version of transformers."
+                f"{transformers.__version__} disagree: {difference}. Nothing was built. Upgrade gpucache, "
+                "or use another version of transformers."
             )
 
 
@@ -136,7 +136,8 @@ def _array_difference(recipe: Chat, key: str, ours: Any, theirs: Any, tolerance:
             (n for n, (a, b) in enumerate(zip(ours[0], theirs[0], strict=False)) if a != b),
             min(ours.size, theirs.size),
         )
-        return f"from token {at} on, ours are {ours[0, at : at + 8].tolist()} and its are {theirs[0, at : at + 8].tolist()}"
+        own, its = (each[0, at : at + 8].tolist() for each in (ours, theirs))
+        return f"from token {at} on, ours are {own} and its are {its}"
     if ours.shape != theirs.shape:
         return f"our {key} has the shape {ours.shape}, and its has {theirs.shape}"
     if recipe.pixels is None or key != recipe.pixels.key:

@@ -16,7 +16,8 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
     """The lines that `build` and `info` share."""
     size = sum(file.size for file in manifest.files())
     lines = [
-        f"{manifest.samples:,} samples, {manifest.images:,} images, {manifest.tokens:,} text tokens, {human_bytes(size)}",
+        f"{manifest.samples:,} samples, {manifest.images:,} images, {manifest.tokens:,} text tokens, "
+        f"{human_bytes(size)}",
         f"recipe {manifest.recipe} for {manifest.model}",
         f"{manifest.rejected:,} rows rejected"
         + (f", listed in {folder / REJECTED}" if manifest.rejected else ""),
@@ -30,8 +31,8 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
     raw, fitted = manifest.notes.get(RAW_BYTES, 0), manifest.notes.get(FIT_BYTES, 0)
     if manifest.policies["store"] == "raw" and raw > _FIT_WORTH_MENTIONING * fitted:
         lines.append(
-            f"The pictures are far larger than the model uses: --store fit would keep about {human_bytes(fitted)} "
-            f"of {human_bytes(raw)}, and every epoch would decode that much less."
+            "The pictures are far larger than the model uses: --store fit would keep about "
+            f"{human_bytes(fitted)} of {human_bytes(raw)}, and every epoch would decode that much less."
         )
     if manifest.recipe == Stock.name:
         lines.append(

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
-    """0 on success, 1 for a fault in the data or the cache, 2 for wrong usage. Never a traceback for those."""
+    """0 on success, 1 for a fault in the data or the cache, 2 for wrong usage. No traceback for those."""
     try:
         status = command() or 0
         sys.stdout.flush()

@@ -90,7 +90,7 @@ def _bars(values: Ints, counts: Ints) -> list[dict[str, Any]]:
 
 
 def _rejected_rows(cache: Cache) -> dict[str, list[dict[str, Any]]]:
-    """The first rows for each reason. The list is only a report, so a damaged one is read as far as it goes."""
+    """The first rows for each reason. The list is only a report, so damage just ends it early."""
     rows: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
     with (
         contextlib.suppress(CacheError, ValueError, KeyError, TypeError),

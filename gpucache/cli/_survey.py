@@ -68,7 +68,8 @@ class Survey:
     def lines(self) -> list[str]:
         limits = ", ".join(f"{name}={value}" for name, value in self.limits.items()) or "no limits"
         lines = [
-            f"with {limits}: {int(self.counts.sum()):,} kept, {self.cut:,} of them cut; {self.left_out:,} left out"
+            f"with {limits}: {int(self.counts.sum()):,} kept, {self.cut:,} of them cut; "
+            f"{self.left_out:,} left out"
         ]
         if len(self.lengths):
             lines.append(

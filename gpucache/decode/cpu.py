@@ -107,7 +107,7 @@ class CpuBackend:
 
 
 def _has_fine_print(picture: Bytes) -> bool:
-    """Reduction hides the ringing that a full decode clips, which puts a page of text off by up to 4 levels."""
+    """Reduction hides the ringing that a full decode clips, which puts text off by up to 4 levels."""
     green = picture[:: len(picture) // 50 | 1, :, 1].astype(np.int16)
     contrast = np.abs(green[:, 1:] - green[:, :-1]).sum() / green.size
     saturated = ((green < 8) | (green > 247)).mean()

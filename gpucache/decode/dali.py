@@ -184,7 +184,7 @@ class DaliBackend:
 
 
 def _arguments(image: EncodedImage, depth: int) -> list[tuple[list[float], ...]]:
-    """Each pass's size, start and stop. A short chain idles after its first resize, when the picture is small."""
+    """Each pass's size, start and stop. A short chain idles after its first resize, where that is cheap."""
     size: list[float] = [image.height, image.width]
     arguments: list[tuple[list[float], ...]] = []
     for both in passes(image):

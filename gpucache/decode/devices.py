@@ -79,7 +79,7 @@ class Lane:
         return None if self._stream is None else self._stream.record_event()
 
     def hand_over(self, tensors: Iterable[torch.Tensor], marks: Iterable[Any]) -> None:
-        """Make the caller's stream wait for the work, and keep the memory until that stream is done with it."""
+        """Make the caller's stream wait for the work, and keep the memory until that stream is done."""
         if self._stream is not None:
             training = torch.cuda.current_stream(self.device)
             for mark in marks:

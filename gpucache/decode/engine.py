@@ -25,7 +25,7 @@ logger = logging.getLogger("gpucache")
 GPU_TOLERANCE = 3.0  # levels of 255, as the mean over an image
 _IMAGES_CHECKED = 4
 _LONGEST_RUN = 16
-# DALI repeats a picture's edge where Pillow ignores it, which shows only in pictures that are nearly all edge.
+# DALI repeats a picture's edge where Pillow ignores it, which shows in pictures that are nearly all edge.
 _SHORTEST_DALI_EDGE = 32
 
 
@@ -147,7 +147,8 @@ class Engine:
                 self._cpu.decode(image, [array[number] for array in arrays])
             except (ValueError, OSError, SyntaxError) as error:
                 raise DecodeError(
-                    f"An image of sample {image.sample_id} does not decode ({error}). Run `gpucache verify --decode`."
+                    f"An image of sample {image.sample_id} does not decode ({error}). "
+                    "Run `gpucache verify --decode`."
                 ) from error
         return views
 
@@ -197,7 +198,7 @@ class Engine:
             for view, expected in zip(views, self._cpu_views([image]), strict=True):
                 error = (view[number].cpu().float() - expected[0, ..., :3]).abs().mean().item()
                 if error > GPU_TOLERANCE:
-                    return f"DALI's pixels for sample {image.sample_id} differ from the CPU's by {error:.1f} levels"
+                    return f"DALI's pixels of sample {image.sample_id} are {error:.1f} levels off the CPU's"
         return None
 
     def _abandon_dali(self, fault: str, cause: Exception | None) -> None:

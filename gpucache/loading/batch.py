@@ -31,7 +31,7 @@ class Batch(dict[str, Any]):
         moved = self.copy()
         for key, value in self.items():
             if isinstance(value, torch.Tensor):
-                moved[key] = value.to(device, dtype if value.is_floating_point() else None, non_blocking)  # type: ignore[arg-type]
+                moved[key] = value.to(device, dtype if value.is_floating_point() else None, non_blocking)
         return moved
 
     def copy(self) -> "Batch":

@@ -45,8 +45,8 @@ class Collator:
         self._several_ranks = resolve_ranks()[1] > 1
         if isinstance(self._recipe, Stock) and self._recipe.processor is None:
             raise ModelError(
-                f"{dataset._cache.folder} is for {self._recipe.processor_class}, which has no recipe and runs at "
-                "load time. Pass the model's processor as processor=."
+                f"{dataset._cache.folder} is for {self._recipe.processor_class}, which has no recipe and "
+                "runs at load time. Pass the model's processor as processor=."
             )
 
     def __call__(self, items: Sequence[Item]) -> dict[str, Any]:

@@ -101,8 +101,9 @@ class CachedDataset:
         budget, stored_for = limits["max_pixels"], getattr(built, "max_pixels", 0)
         if budget and budget > stored_for and self._cache.manifest.policies["store"] == "fit":
             raise OptionError(
-                f"max_pixels={budget:,} is more than the {stored_for:,} that the images in {self._cache.folder} "
-                f"were shrunk for by --store fit. Rebuild with --max-pixels {budget} --overwrite."
+                f"max_pixels={budget:,} is more than the {stored_for:,} that the images in "
+                f"{self._cache.folder} were shrunk for by --store fit. "
+                f"Rebuild with --max-pixels {budget} --overwrite."
             )
         return recipe
 

@@ -187,7 +187,7 @@ class GpuCachedLoader:
         self._position, self._resuming = position, True
 
     def stats(self) -> dict[str, Any]:
-        """`wait_share`, the share of time spent waiting for data; `bottleneck`; and the seconds behind them."""
+        """`wait_share`, the share of time spent waiting for data; `bottleneck`; and the seconds counted."""
         return self._waits.summary()
 
     def close(self) -> None:
@@ -218,7 +218,7 @@ class GpuCachedLoader:
             yield self._collator._collate_step(items, step, packed=self._options["pack"]), step.after
 
     def _located(self, position: Position) -> Iterator[tuple[Step, Ints, Outline]]:
-        """Steps whose bytes the kernel was asked for some steps earlier. The lead builds up, to start quickly."""
+        """Steps whose bytes the kernel was asked for earlier. The lead builds up, to start quickly."""
         ahead: collections.deque[tuple[Step, Ints, Outline]] = collections.deque()
         most = max(2, _READ_AHEAD_SAMPLES // self.batch_size)
         for number, step in enumerate(self._plan.steps(position, self.rank)):

@@ -15,7 +15,7 @@ _ADVICE = {
 
 @dataclass
 class Waits:
-    """Seconds since the loader was made. Each pass's first batch counts apart, since nothing can overlap it."""
+    """Seconds since the loader was made. A pass's first batch counts apart, since nothing overlaps it."""
 
     batches: int = 0
     startup: float = 0.0

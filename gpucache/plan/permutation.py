@@ -24,7 +24,7 @@ def scramble(values: Ints | Words, key: int) -> Words:
     words = values.astype(np.uint64) + np.uint64(key)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    return np.asarray(words ^ (words >> np.uint64(31)))
 
 
 def permute(places: Ints, count: int, key: int) -> Ints:

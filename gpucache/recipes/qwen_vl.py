@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _RESERVED = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end
 class QwenVl(VisionChat):
     name = "chat/qwen-vl"
     processors = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
-    limits = ("max_length", "max_pixels")
+    limits: ClassVar[tuple[str, ...]] = ("max_length", "max_pixels")
     tokens_before_slot = 1
 
     vision_start_id: int
@@ -123,7 +123,7 @@ class QwenVl(VisionChat):
 
 @functools.cache
 def _takes_token_types() -> bool:
-    """New versions need `mm_token_type_ids` and old ones refuse it. Importing the model would take seconds."""
+    """New versions need `mm_token_type_ids` and old ones refuse it. Importing the model takes seconds."""
     spec = find_spec("transformers")
     if spec is None or spec.origin is None:
         return True

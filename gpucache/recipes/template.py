@@ -27,7 +27,7 @@ def supervised_turns(example: Example, train_on: TrainOn) -> list[int]:
 
 
 def without_slots(spans: Sequence[Span], slots: Sequence[int]) -> list[Span]:
-    pieces = []
+    pieces: list[Span] = []
     for start, end in spans:
         inside = [slot for slot in slots if start <= slot < end]
         pieces += zip([start, *(slot + 1 for slot in inside)], [*inside, end], strict=True)

@@ -19,7 +19,7 @@ _PIXELS = Pixels(key="image", cell=(224, 224), mean=CLIP_MEAN, std=CLIP_STD)
 
 @dataclass(frozen=True, kw_only=True)
 class VisualGlm(Recipe):
-    """Stored as: `<img>`, the slot, the prompt, [gMASK] | <sop>, the answer, <eop>; supervised from the bar."""
+    """Stored as `<img>`, the slot, the prompt, [gMASK] | <sop>, the answer, <eop>; labels from the bar."""
 
     name = "visualglm"
     limits = ("max_source_length", "max_target_length")

@@ -15,7 +15,7 @@ _ROLES = {
     "tool": ("tool", "observation"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
-# LLaVA's files set the marker on a line of its own; chat templates add the separator that their model expects.
+# LLaVA's files set the marker on a line of its own; chat templates add their own separator.
 _MARKER = re.compile(r"\n<image>\Z|<image>\n?")
 
 

@@ -87,6 +87,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _as_row(header: list[str], cells: list[str], line: int) -> Row:
     if any(map(str.strip, cells[len(header) :])):
-        detail = f"line {line} has {len(cells)} cells under {len(header)} names; quote cells that hold the separator"
+        detail = (
+            f"line {line} has {len(cells)} cells under {len(header)} names; "
+            "quote cells that hold the separator"
+        )
         return RowError("broken CSV", detail)
     return dict(itertools.zip_longest(header, cells[: len(header)]))

@@ -46,7 +46,7 @@ class FileSource(Source):
         """The content, decompressed if need be."""
         try:
             with self._storage.open(self.name) as file:
-                stream = io.BufferedReader(_Metered(file, self), _HEAD_BYTES)
+                stream: Any = io.BufferedReader(_Metered(file, self), _HEAD_BYTES)
                 for magic, decompress in _COMPRESSIONS.items():
                     if stream.peek(8).startswith(magic):
                         stream = io.BufferedReader(decompress(stream), _HEAD_BYTES)

@@ -27,7 +27,8 @@ def read_entries(sources: Sequence[Source], convert: Converter = by_schema) -> I
     """Every row, as an example or as the reason why it is none."""
     total = 0
     for source in sources:
-        unknown, number = [], 0
+        unknown: list[list[str]] = []
+        number = 0
         for number, row in enumerate(source.rows(), 1):
             example = row if isinstance(row, RowError) else _convert(row, source, convert)
             if isinstance(example, RowError) and example.kind == NO_SCHEMA and len(unknown) == number - 1:

@@ -64,7 +64,7 @@ class TarSource(FileSource):
 
 class _StrictHeader(tarfile.TarInfo):
     @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:  # type: ignore[override]
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
         """tarfile takes a damaged or missing header for the archive's end, which would lose rows silently."""
         try:
             return super().fromtarfile(tar)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpucache.store.shard_reader import Bytes
 
 TokenIds = NDArray[np.integer[Any]]
-_DTYPES = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
+_DTYPES: dict[int, np.dtype[Any]] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
 
 
 def pack_record(ids: TokenIds, text: Mapping[str, object]) -> bytes:

@@ -176,9 +176,20 @@ def test_a_malformed_manifest_leaves_nothing_that_looks_like_a_cache(tmp_path, s
 
 @pytest.mark.parametrize(
     "options",
-    [{"workers": 0}, {"store": "tiny"}, {"recipe": "poem"}, {"max_rejected": 5}, {"encoding": "klingon"}, {"columns": {"x": "y"}},
-     {"model": None}, {"train_on": "last"}, {"max_pixels": 9999}, {"fingerprint": "v1"}, {"out": "s3://bucket/cache"}],
-)  # fmt: skip
+    [
+        {"workers": 0},
+        {"store": "tiny"},
+        {"recipe": "poem"},
+        {"max_rejected": 5},
+        {"encoding": "klingon"},
+        {"columns": {"x": "y"}},
+        {"model": None},
+        {"train_on": "last"},
+        {"max_pixels": 9999},
+        {"fingerprint": "v1"},
+        {"out": "s3://bucket/cache"},
+    ],
+)
 def test_wrong_options_are_refused_by_name(tmp_path, options):
     data = write_jsonl(tmp_path / "train.jsonl", visualglm_rows(tmp_path, 1))
     with pytest.raises(OptionError, match=next(iter(options))):

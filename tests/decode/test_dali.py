@@ -48,7 +48,7 @@ def refuse_to_start(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "sign"), [(swap_channels, "differ from the CPU's"), (refuse_to_start, "failed to start")]
+    ("spoil", "sign"), [(swap_channels, "off the CPU's"), (refuse_to_start, "failed to start")]
 )
 def test_a_faulty_dali_makes_auto_fall_back_and_an_explicit_choice_raise(
     visualglm_cache, auto_takes_dali, monkeypatch, spoil, sign

@@ -68,7 +68,8 @@ def chats(folder, count, sizes):
 
 
 def both_ways(config, steps):
-    run_exp(yaml.safe_load(config.read_text()))
+    # Its forked workers would hang in OpenMP, which this process has already used.
+    run_exp({**yaml.safe_load(config.read_text()), "preprocessing_num_workers": None})
     stock = steps.copy()
     steps.clear()
     assert main(["llamafactory", "train", str(config)]) == 0

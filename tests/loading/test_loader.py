@@ -108,9 +108,21 @@ def test_a_state_from_another_cache_or_version_is_refused(chat_cache, visualglm_
 
 @pytest.mark.parametrize(
     "options",
-    [{"batch_size": 0}, {"batch_size": 2.5}, {"backend": "gpu"}, {"dtype": torch.int8}, {"device": "nowhere"}, {"rank": 2, "world_size": 2},
-     {"world_size": 2}, {"split": "val"}, {"val_fraction": 2, "split": "val"}, {"pack": True}, {"drop_last": True, "batch_size": 99}, {"num_threads": 0}],
-)  # fmt: skip
+    [
+        {"batch_size": 0},
+        {"batch_size": 2.5},
+        {"backend": "gpu"},
+        {"dtype": torch.int8},
+        {"device": "nowhere"},
+        {"rank": 2, "world_size": 2},
+        {"world_size": 2},
+        {"split": "val"},
+        {"val_fraction": 2, "split": "val"},
+        {"pack": True},
+        {"drop_last": True, "batch_size": 99},
+        {"num_threads": 0},
+    ],
+)
 def test_wrong_options_are_refused_by_name(visualglm_cache, options):
     with pytest.raises(OptionError, match=next(iter(options))):
         GpuCachedLoader(visualglm_cache, **{"batch_size": 2, **options})

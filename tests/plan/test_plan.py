@@ -1,4 +1,4 @@
-"""The plan's guarantees, over sizes, world sizes and options. Windows are made small so that there are many."""
+"""The plan's guarantees, over sizes, world sizes and options. Windows are made small, to have many."""
 
 import numpy as np
 import pytest

@@ -11,7 +11,7 @@ from tests.support.visualglm import GlmLikeTokenizer, reference_tokens
 
 def rows_of_every_length(folder):
     name = save_picture(folder / "a.jpg")
-    lengths = [(prompt, label) for prompt in range(0, 24) for label in (1, 9, 10, 11, 300)]
+    lengths = [(prompt, label) for prompt in range(24) for label in (1, 9, 10, 11, 300)]
     return [{"img": name, "prompt": "p" * prompt, "label": "答" * label} for prompt, label in lengths]
 
 

@@ -206,7 +206,8 @@ import resource, sys, gpucache.builder.build, gpucache.cli, psutil
 room = psutil.Process().memory_info().vms + (400 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (room, room))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-sys.exit(gpucache.cli.main(["build", sys.argv[1], "--out", sys.argv[1] + ".cache", "--model", "bytes", "--workers", "1"]))
+options = ["--out", sys.argv[1] + ".cache", "--model", "bytes", "--workers", "1"]
+sys.exit(gpucache.cli.main(["build", sys.argv[1], *options]))
 """
 
 

@@ -79,6 +79,7 @@ def test_more_shards_than_open_files(tmp_path, monkeypatch):
     script = f"""
 import resource, gpucache
 resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-print(sorted(sample for batch in gpucache.GpuCachedLoader({str(cache)!r}, batch_size=8) for sample in batch.sample_ids))
+loader = gpucache.GpuCachedLoader({str(cache)!r}, batch_size=8)
+print(sorted(sample for batch in loader for sample in batch.sample_ids))
 """
     assert python("-c", script).stdout.strip() == str(list(range(150)))

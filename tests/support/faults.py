@@ -1,4 +1,4 @@
-"""Kills builds and damages caches at random. The tests do a little of it, and `benchmarks/faults.py` a lot."""
+"""Kills builds and damages caches at random. The tests do a little, and `benchmarks/faults.py` a lot."""
 
 import collections
 import os

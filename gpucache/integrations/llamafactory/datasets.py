@@ -19,6 +19,7 @@ from gpucache.builder.options import ImagePolicy, Job
 from gpucache.errors import OptionError, RowError, StaleCacheError
 from gpucache.integrations.llamafactory.encoder import encoder_settings, make_recipe
 from gpucache.loading.dataset import CachedDataset
+from gpucache.recipes.chat import Chat
 from gpucache.recipes.fingerprint import essential
 from gpucache.recipes.processors import model_config
 from gpucache.sources.discover import open_sources
@@ -61,7 +62,7 @@ def get_dataset(
         ]
         has_images = any(each.images for each in listed)
         recipe = make_recipe(stage, template, tokenizer, processor, data_args, has_images=has_images)
-        if hasattr(recipe, "model_type"):
+        if isinstance(recipe, Chat):
             recipe = dataclasses.replace(
                 recipe, model_type=model_config(model_args.model_name_or_path).get("model_type")
             )

@@ -23,8 +23,8 @@ _FAMILIES: dict[str, type[FactoryQwenVl | FactoryLlava]] = {
     "LlavaPlugin": FactoryLlava,
 }
 _TOKEN_OPTIONS = (
-    "template", "cutoff_len", "max_samples", "train_on_prompt", "mask_history", "tool_format", "default_system",
-    "enable_thinking", "preserve_thinking",
+    "template", "cutoff_len", "max_samples", "train_on_prompt", "mask_history", "tool_format",
+    "default_system", "enable_thinking", "preserve_thinking",
 )  # fmt: skip
 
 
@@ -53,10 +53,11 @@ def make_recipe(
     recipe: FactoryChat | FactoryQwenVl | FactoryLlava = FactoryChat(**common)
     if has_images:
         family = _FAMILIES.get(type(template.mm_plugin).__name__)
-        settings = family and processor and family.image_settings(processor)
+        settings = family.image_settings(processor) if family and processor else None
         if family is None or not settings or settings["filter"] != "bicubic":
             raise OptionError(
-                f"template: {data_args.template} cannot be honoured with images; qwen2_vl, qwen3_vl and llava can."
+                f"template: {data_args.template} cannot be honoured with images; "
+                "qwen2_vl, qwen3_vl and llava can."
             )
         if data_args.train_on_prompt:
             raise OptionError(
@@ -109,8 +110,8 @@ def _encode_conversation(conversations: Any, recipe: Recipe, example: Example) -
         )
     image_tokens = np.flatnonzero(ids == getattr(recipe, "image_id", -1))
     if len(image_tokens) != sum(counts):
-        detail = f"{len(image_tokens)} of its {sum(counts)} image tokens fit; raise cutoff_len or lower image_max_pixels"
-        raise RowError("cut inside an image", detail)
+        detail = f"{len(image_tokens)} of its {sum(counts)} image tokens fit"
+        raise RowError("cut inside an image", f"{detail}; raise cutoff_len or lower image_max_pixels")
     kept = np.ones(len(ids), bool)
     kept[image_tokens] = False
     kept[image_tokens[np.cumsum([0, *counts])[:-1]]] = True  # each image's first token becomes its slot
