@@ -29,6 +29,9 @@ __all__ = ["CachedTrainer", "CachedTrainerMixin"]
 _STATE_FILE = "gpucache_state.json"
 _ORDER_OPTIONS = {"shuffle", "pack", "group_by_length"}
 _DECODING_OPTIONS = {"backend", "dtype", "num_threads", "prefetch"}
+_KEY_VALUE_CACHE = ("cache", "past_key_values")
+# These outputs follow a rank's images and not its rows, so gathering them would hang or crash.
+_NOT_BY_ROW = ("image_outputs", "image_hidden_states", "rope_deltas")
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -151,12 +154,16 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             output.metrics[f"{options.get('metric_key_prefix', 'eval')}_loss"] = loss / tokens
         return output
 
-    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, **options: Any
+    ) -> Any:
         if self._evaluated is None:
-            return super().prediction_step(model, inputs, *arguments, **options)
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **options)
         self.gather_function = functools.partial(gather_for_metrics, self.accelerator, inputs.copy())
         tokens = inputs.loss_weight * inputs.num_tokens / self.args.world_size
-        loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
+        usual = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", _KEY_VALUE_CACHE)
+        ignored = [*(usual if ignore_keys is None else ignore_keys), *_NOT_BY_ROW]
+        loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignored, **options)
         if loss is not None:
             self._evaluated += torch.tensor([loss.item() * tokens, tokens], dtype=torch.float64)
         return loss, logits, labels
@@ -165,6 +172,10 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if not isinstance(self.train_dataset, CachedDataset):
             return super()._inner_training_loop(*arguments, **options)
         self._checkpoint, self._feed = options.get("resume_from_checkpoint"), None
+        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not sharded:
+            # An earlier `evaluate` leaves this mark, and accelerate then trains each rank apart, without DDP.
+            vars(self.model).pop("_is_accelerate_prepared", None)
         with contextlib.ExitStack() as stack:
             stack.callback(self._close_feed)
             if not hasattr(Trainer, "get_resumed_dataloader"):  # older versions have no hook

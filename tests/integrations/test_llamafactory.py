@@ -131,7 +131,7 @@ def test_grids_and_pixels_equal_its_own_at_every_size(tmp_path, backend):
 
     rows = chats(tmp_path, 6, [(1000, 1300), (20, 25), (333, 500)])[1:]
     assert main(["llamafactory", "train", str(write_run(tmp_path, "qwen2", "chat", rows, max_steps=1))]) == 0
-    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "model", backend="pil")
+    processor = models.processor("qwen2")
     loader = GpuCachedLoader(
         next((tmp_path / "caches").glob("*/")), batch_size=1, shuffle=False, backend=backend
     )

@@ -88,18 +88,19 @@ def train_evaluate_and_resume(folder, name, batch_size):
         "per_device_train_batch_size": int(batch_size),
         "save_strategy": "steps",
         "save_steps": 3,
+        # Adam and clipping hide a wrong scale, and Adam tells a dummy image's zero gradient from none.
+        "optim": "sgd",
+        "max_grad_norm": 0,
     }
 
     def trainer(run):
         made = CachedTrainer(
-            models.model("qwen2"),
+            models.model("smolvlm"),
             arguments(out / run, **options),
             train_dataset=dataset,
             eval_dataset=dataset,
         )
-        made.preprocess_logits_for_metrics = lambda logits, _: (
-            logits[0] if isinstance(logits, tuple) else logits
-        ).argmax(-1)
+        made.preprocess_logits_for_metrics = lambda logits, _: logits.argmax(-1)
         return made
 
     whole = trainer("whole")
@@ -119,7 +120,7 @@ def train_evaluate_and_resume(folder, name, batch_size):
 
 @pytest.mark.slow
 def test_two_ranks_evaluate_and_train_as_one_and_resume_exactly(tmp_path):
-    build(tmp_path, chat_rows(tmp_path, 13), model=models.processor("qwen2"))
+    build(tmp_path, chat_rows(tmp_path, 13), model=models.processor("smolvlm"))
     train_evaluate_and_resume(tmp_path, "one", 4)
     torchrun("-m", __name__, tmp_path, "two", 2)
     one, two = (json.loads((tmp_path / name / "result.json").read_text()) for name in ("one", "two"))

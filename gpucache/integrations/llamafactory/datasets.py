@@ -85,7 +85,9 @@ def get_dataset(
             quiet=not training_args.should_log,
         )
         _build(job, listed, data_args)
-        return functools.partial(CachedDataset, job.out, max_length=data_args.cutoff_len)
+        # Its encoder has already truncated, so only packs and blocks need the length.
+        length = data_args.cutoff_len if data_args.packing else None
+        return functools.partial(CachedDataset, job.out, max_length=length)
 
     module: dict[str, Any] = {}
     if data_args.dataset and data_args.val_size > 1e-6:
