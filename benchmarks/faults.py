@@ -1,0 +1,29 @@
+"""Kills a build at 100 random moments, and damages a cache in 1,000 ways. Any wrong result is an error."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import print_table, run_parts
+from tests.support.data import build, chat_rows, write_jsonl
+from tests.support.faults import damage_and_read, kill_and_resume
+
+
+def kills(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory(dir=options.scratch) as name:
+        data = write_jsonl(Path(name, "train.jsonl"), chat_rows(Path(name), 400))
+        survivors = kill_and_resume(data, Path(name), kills=100, seed=0)
+    print(
+        f"\nAll {len(survivors)} resumed caches equal the clean one. The kills left from {min(survivors)} to "
+        f"{max(survivors)} finished chunks, in {len(set(survivors))} different counts."
+    )
+
+
+def damage(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory(dir=options.scratch) as name:
+        outcomes = damage_and_read(build(Path(name), chat_rows(Path(name), 300)), trials=1000, seed=0)
+    print_table(["Bit flips and truncations gave", "trials"], outcomes.items())
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, kills, damage)
