@@ -6,10 +6,11 @@ DEFAULT_MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 OUT ?= cache
 IMAGE ?= gpucache:cuda11.8
 BIN := $(VENV)/bin
+PEERS := $(VENV)-peers
 READY := $(VENV)/.installed-$(DALI)
 DOCKER_RUN := docker run --rm --gpus all --ipc host --user $$(id -u):$$(id -g)
 
-.PHONY: demo build-cache bench bench-gpu test test-all test-gpu lint docker-build docker-run docker-test
+.PHONY: demo build-cache bench bench-gpu bench-peers test test-all test-gpu lint docker-build docker-run docker-test
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -24,6 +25,9 @@ bench: $(READY)
 
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu $(if $(PHOTOS),--photos "$(PHOTOS)")
+
+bench-peers: $(PEERS)/.installed
+	$(PEERS)/bin/python -m benchmarks.peers $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow and not cuda" $(ARGS)
@@ -54,4 +58,12 @@ docker-test: docker-build
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable ".[dev,$(DALI)]"
+	touch $@
+
+# The peers are installed apart, and borrow everything else from the main environment.
+$(PEERS)/.installed: benchmarks/peers.txt $(READY)
+	$(BIN)/python -m venv $(PEERS)
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($(PEERS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(PEERS)/bin/pip install --requirement $<
 	touch $@

@@ -163,7 +163,9 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         tokens = inputs.loss_weight * inputs.num_tokens / self.args.world_size
         usual = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", _KEY_VALUE_CACHE)
         ignored = [*(usual if ignore_keys is None else ignore_keys), *_NOT_BY_ROW]
-        loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignored, **options)
+        loss, logits, labels = super().prediction_step(
+            model, inputs, prediction_loss_only, ignored, **options
+        )
         if loss is not None:
             self._evaluated += torch.tensor([loss.item() * tokens, tokens], dtype=torch.float64)
         return loss, logits, labels
