@@ -1,6 +1,8 @@
 """Each loader, set up as its own documentation advises, giving normalised 224 x 224 float32 batches."""
 
+import itertools
 import random
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,19 +35,17 @@ Epoch = Callable[[], Iterable[torch.Tensor]]
 Contender = Callable[[PhotoSet, bool], Epoch]  # takes the files, and whether to shuffle
 
 
-def images_per_second(contender: Contender, files: PhotoSet) -> float:
-    """One shuffled epoch, after a first batch that leaves compiling and starting up out of it."""
-    epoch, sizes = contender(files, True), []
+def images_per_second(contender: Contender, files: PhotoSet, timed: int | None = None) -> float:
+    """One shuffled epoch, or its first `timed` images, after a batch that leaves compiling out of it."""
+    epoch, sizes, count = contender(files, True), [], timed or files.count
     next(iter(epoch()))
-
-    def drain() -> None:
-        sizes.extend(map(len, epoch()))
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-
-    elapsed = seconds(drain)
-    assert sum(sizes) == files.count, f"{sum(sizes)} images of {files.count}"
-    return files.count / elapsed
+    began, batches = time.perf_counter(), iter(epoch())
+    sizes.extend(map(len, itertools.islice(batches, timed and timed // BATCH)))
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elapsed = time.perf_counter() - began
+    assert sum(sizes) == count, f"{sum(sizes)} images of {count}"
+    return count / elapsed
 
 
 def pixel_error(contender: Contender, files: PhotoSet) -> str:

@@ -1,6 +1,7 @@
 """Qwen2-VL and SmolVLM batches against the stock processor in a DataLoader, with pixel errors and sizes."""
 
 import argparse
+import time
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 from benchmarks.data import PhotoSet, photo_set, pictures
-from benchmarks.harness import CORES, interleave, isolated, print_rates, print_table, run_parts, seconds
+from benchmarks.harness import CORES, interleave, isolated, print_rates, print_table, run_parts
 from gpucache import GpuCachedLoader
 from tests.support import models
 from tests.support.data import levels
@@ -23,14 +24,14 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 def qwen(options: argparse.Namespace) -> None:
     files = photo_set(options)
-    _compare("qwen2", files, batch_size=8, rounds=options.rounds)
+    _compare("qwen2", files, batch_size=8, timed=files.count, rounds=options.rounds)
     inputs = files.manifest.stat().st_size + sum(Path(path).stat().st_size for path in files.paths())
     size = sum(path.stat().st_size for path in _cache("qwen2", files).iterdir())
     print(f"\nThe cache is {size / inputs:.3f} times its photographs and text.")
 
 
 def smolvlm(options: argparse.Namespace) -> None:
-    _compare("smolvlm", photo_set(options).first(256), batch_size=2, rounds=options.rounds)
+    _compare("smolvlm", photo_set(options), batch_size=2, timed=512, rounds=options.rounds)
 
 
 def pixels(options: argparse.Namespace) -> None:
@@ -58,13 +59,14 @@ def _cache(family: str, files: PhotoSet, store: str = "raw") -> Path:
     return files.cache(f"{family}-{store}", model=_processor(family), store=store)
 
 
-def _compare(family: str, files: PhotoSet, batch_size: int, rounds: int) -> None:
+def _compare(family: str, files: PhotoSet, batch_size: int, timed: int, rounds: int) -> None:
+    """Times the first `timed` images of a shuffled epoch."""
     isolated(partial(_cache, family, files))
     trials = {
-        f"stock processor, {backend}": partial(_stock_rate, family, backend, files, batch_size)
+        f"stock processor, {backend}": partial(_stock_rate, family, backend, files, batch_size, timed)
         for backend in ("torchvision", "pil")
     }
-    trials["gpucache"] = partial(_our_rate, family, files, batch_size)
+    trials["gpucache"] = partial(_our_rate, family, files, batch_size, timed)
     print_rates(f"{family}, batches of {batch_size}", interleave(trials, rounds))
 
 
@@ -81,22 +83,23 @@ def _stock_batch(processor: Any, folder: Path, rows: list[dict[str, str]]) -> An
     return dict(processor(text=texts, images=images, padding=True, return_tensors="pt"))
 
 
-def _rate(batches: Iterable[Mapping[str, torch.Tensor]], files: PhotoSet) -> float:
-    sizes: list[int] = []
-    elapsed = seconds(lambda: sizes.extend(len(batch["input_ids"]) for batch in batches))
-    assert sum(sizes) == files.count
-    return files.count / elapsed
+def _rate(batches: Iterable[Mapping[str, torch.Tensor]], timed: int) -> float:
+    began, images = time.perf_counter(), 0
+    for batch in batches:
+        if (images := images + len(batch["input_ids"])) >= timed:
+            return images / (time.perf_counter() - began)
+    raise SystemExit(f"The epoch ended after {images} images.")
 
 
-def _stock_rate(family: str, backend: str, files: PhotoSet, batch_size: int) -> float:
+def _stock_rate(family: str, backend: str, files: PhotoSet, batch_size: int, timed: int) -> float:
     collate = partial(_stock_batch, _processor(family, backend), files.folder)
     rows: Any = files.rows()
-    return _rate(DataLoader(rows, batch_size, shuffle=True, num_workers=CORES, collate_fn=collate), files)
+    return _rate(DataLoader(rows, batch_size, shuffle=True, num_workers=CORES, collate_fn=collate), timed)
 
 
-def _our_rate(family: str, files: PhotoSet, batch_size: int) -> float:
+def _our_rate(family: str, files: PhotoSet, batch_size: int, timed: int) -> float:
     cache = files.cache(f"{family}-raw")
-    return _rate(GpuCachedLoader(cache, batch_size=batch_size, limit=files.count, device="cpu"), files)
+    return _rate(GpuCachedLoader(cache, batch_size=batch_size, device="cpu"), timed)
 
 
 def _pixel_errors(family: str, files: PhotoSet) -> list[str]:

@@ -41,8 +41,8 @@ def large(options: argparse.Namespace) -> None:
     files = photo_set(options, change=twelve_megapixels)
     field = {LAZY: contenders.lazy, **OURS}
     errors = {name: isolated(partial(pixel_error, each, files.first(128))) for name, each in OURS.items()}
-    timed = {LAZY: files.first(256), RAW: files.first(768), FIT: files}  # whole laps of the photographs
-    trials = {name: partial(images_per_second, each, timed[name]) for name, each in field.items()}
+    timed = {LAZY: 512, RAW: 1024, FIT: None}  # the DataLoader's whole epoch would take minutes
+    trials = {name: partial(images_per_second, each, files, timed[name]) for name, each in field.items()}
     print_rates("12 megapixels", interleave(trials, options.rounds), pixel_error=errors)
 
 

@@ -1,5 +1,7 @@
 """`--store fit`: an image re-encoded no larger than the recipe's first resize."""
 
+import io
+
 import numpy as np
 import simplejpeg
 from PIL import Image
@@ -10,10 +12,11 @@ from gpucache.decode.jobs import EncodedImage
 from gpucache.recipes.geometry import Geometry, Resize
 from gpucache.store.shard_reader import Bytes
 
-# Quality rises until the mean error, in levels of 255, is within this.
-_TOLERANCE = 1.95
-_QUALITIES = (95, 97, 99)
-_TYPICAL_BYTES_PER_PIXEL = 0.7
+# The quantisation step falls until the mean error, in levels of 255, is within this.
+_TOLERANCE = 1.9
+# One step for all frequencies: at equal error, a quarter fewer bytes than the tables made for the eye.
+_STEPS = (8, 6, 5, 4, 3, 2)
+_TYPICAL_BYTES_PER_PIXEL = 0.6
 
 
 def needed_size(stored: Stored, geometry: Geometry) -> tuple[int, int]:
@@ -48,8 +51,10 @@ def shrink(stored: Stored, geometry: Geometry, backend: CpuBackend) -> Stored:
 
 
 def _encode(pixels: Bytes) -> bytes:
-    for quality in _QUALITIES:
-        content: bytes = simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="444", fastdct=False)
+    picture = Image.fromarray(pixels)
+    for step in _STEPS:
+        picture.save(stream := io.BytesIO(), "JPEG", qtables=[[step] * 64], subsampling="4:4:4")
+        content = stream.getvalue()
         if np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean() <= _TOLERANCE:
             return content
-    return encode_png(Image.fromarray(pixels))
+    return encode_png(picture)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
 
+from gpucache.decode.memory import HostMemory
 from gpucache.errors import OptionError
 
 
@@ -54,6 +54,10 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._memory = HostMemory()
+
+    def free_spare_memory(self) -> None:
+        self._memory = HostMemory()
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
@@ -61,12 +65,12 @@ class Lane:
     def staging(self, shape: tuple[int, ...]) -> torch.Tensor:
         """Host memory for uint8 pictures that `upload` can copy without waiting."""
         if self._stream is None:
-            return self._host_tensor(shape, torch.uint8)
+            return self._memory.empty(shape, torch.uint8)
         return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if self.device.type == "cpu":
-            return self._host_tensor(shape, dtype)
+            return self._memory.empty(shape, dtype)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -86,9 +90,3 @@ class Lane:
                 training.wait_event(mark)
             for tensor in tensors:
                 tensor.record_stream(training)
-
-    @staticmethod
-    def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        # NumPy asks the kernel for huge pages, which spares hundreds of page faults an image.
-        memory = np.empty(shape, f"u{dtype.itemsize}" if dtype.itemsize == 1 else f"i{dtype.itemsize}")
-        return torch.from_numpy(memory).view(dtype)

@@ -119,6 +119,7 @@ class Engine:
         pools, self._pools = self._pools, {}
         for pool in pools.values():
             pool.shutdown(cancel_futures=True)
+        self.lane.free_spare_memory()
 
     def close(self) -> None:
         self.rest()

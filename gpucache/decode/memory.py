@@ -1,0 +1,42 @@
+"""Host tensors whose memory is used again once nothing refers to it.
+
+The kernel zeroes every fresh page, which costs as much as writing the pixels does.
+"""
+
+import collections
+import math
+import weakref
+
+import numpy as np
+import torch
+
+from gpucache.store.shard_reader import Bytes
+
+_MOST_SPARE = 8
+
+
+class HostMemory:
+    """Takes no lock, because a buffer can come back on any thread, in the middle of `empty` too."""
+
+    def __init__(self) -> None:
+        self._spare: collections.deque[Bytes] = collections.deque(maxlen=_MOST_SPARE)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        buffer = self._take(size)
+        # The tensor's storage, and so every view of it, keeps this slice alive.
+        lent = buffer[:size]
+        weakref.finalize(lent, self._spare.append, buffer).atexit = False
+        return torch.from_numpy(lent).view(dtype).view(shape)
+
+    def _take(self, size: int) -> Bytes:
+        for _ in range(len(self._spare)):
+            try:
+                buffer = self._spare.popleft()
+            except IndexError:
+                break
+            if size <= len(buffer) <= 2 * size:
+                return buffer
+            self._spare.append(buffer)
+        # With room for a larger batch. NumPy asks for huge pages, and untouched ones cost nothing.
+        return np.empty(size + size // 4, np.uint8)
