@@ -26,7 +26,7 @@ from gpucache.store.index import Outline
 from gpucache.store.table import Ints
 
 # Enough reads in flight to keep a disk or a network busy.
-_READ_AHEAD_SAMPLES = 256
+_READ_AHEAD_SAMPLES = 128
 
 
 class GpuCachedLoader:

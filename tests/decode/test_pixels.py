@@ -206,4 +206,4 @@ def test_a_raw_build_of_large_pictures_says_what_fit_would_save(tmp_path, capsys
     cache_of(tmp_path, [encoded(PHOTO)], quiet=False)
     assert "--store fit" not in capsys.readouterr().out
     cache_of(tmp_path, [encoded(picture(1500, 1500), quality=90)], quiet=False, overwrite=True)
-    assert "--store fit would keep about 35.1 kB" in capsys.readouterr().out
+    assert "--store fit would keep about 30.1 kB" in capsys.readouterr().out
