@@ -15,6 +15,8 @@ from benchmarks.contenders import BATCH
 from benchmarks.data import photo_set, pictures
 from benchmarks.harness import isolated, parse_arguments, print_rates, ratio, seconds
 from gpucache import GpuCachedLoader
+from gpucache.plan.order import PLAIN_WINDOW
+from gpucache.plan.steps import Position
 
 CACHE_BYTES = 2 << 30
 # A tenth of the cache, so that what readahead drags in is rarely used, as with a cache far larger than RAM.
@@ -22,9 +24,10 @@ READS = 2048
 
 
 def through_the_plan(cache: Path, seed: int) -> Callable[[], int]:
+    """The end of an epoch, so that all that is asked for ahead is also used."""
     loader = GpuCachedLoader(cache, batch_size=BATCH, seed=seed, device="cpu")
-    steps = loader._collated(loader._plan.start(0))
-    rows = (row for _ in range(READS // BATCH) for row in next(steps)[0]["encoded"].images)
+    steps = loader._collated(Position(0, *divmod(len(loader.dataset) - READS, PLAIN_WINDOW), BATCH))
+    rows = (row for collated, _ in steps for row in collated["encoded"].images)
     return lambda: sum(len(image.data) for row in rows for image in row)
 
 

@@ -1,6 +1,6 @@
 """`GpuCachedLoader`: the plan, the dataset, the collator and the decoder, run ahead of the training step."""
 
-import collections
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,8 @@ from gpucache.store.index import Outline
 from gpucache.store.table import Ints
 
 # Enough reads in flight to keep a disk or a network busy.
-_READ_AHEAD_SAMPLES = 128
+_GROUP_SAMPLES = 256
+_MOST_GROUP_STEPS = 16
 
 
 class GpuCachedLoader:
@@ -212,21 +213,27 @@ class GpuCachedLoader:
             yield self._decoder._start(collated), after
 
     def _collated(self, position: Position) -> Iterator[tuple[dict[str, Any], Position]]:
-        """The host's whole share of the work: plan, read, checksum and collate."""
-        for step, positions, outline in self._located(position):
-            items = self.dataset._samples.read(positions, outline)
-            yield self._collator._collate_step(items, step, packed=self._options["pack"]), step.after
+        """The host's whole share of the work: plan, read, checksum and collate.
 
-    def _located(self, position: Position) -> Iterator[tuple[Step, Ints, Outline]]:
-        """Steps whose bytes the kernel was asked for earlier. The lead builds up, to start quickly."""
-        ahead: collections.deque[tuple[Step, Ints, Outline]] = collections.deque()
-        most = max(2, _READ_AHEAD_SAMPLES // self.batch_size)
-        for number, step in enumerate(self._plan.steps(position, self.rank)):
+        Steps go in groups, and the kernel fetches one group's bytes while the one before is used. Groups
+        also halve the time that the GIL is held, because decoding evicts this code from the core's caches.
+        """
+        samples, steps = self.dataset._samples, self._plan.steps(position, self.rank)
+        most = max(2, min(_MOST_GROUP_STEPS, _GROUP_SAMPLES // self.batch_size))
+
+        def locate(step: Step) -> tuple[Step, Ints, Outline]:
             positions = np.concatenate(step.rows)
-            ahead.append((step, positions, self.dataset._samples.locate(positions)))
-            if len(ahead) > min(most, (number + 1) // 2):
-                yield ahead.popleft()
-        yield from ahead
+            return step, positions, samples.locate(positions)
+
+        def collate(step: Step, positions: Ints, outline: Outline) -> tuple[dict[str, Any], Position]:
+            items = samples.read(positions, outline)
+            return self._collator._collate_step(items, step, packed=self._options["pack"]), step.after
+
+        group = [locate(step) for step in itertools.islice(steps, 1)]  # small at first, to start quickly
+        while group:
+            following = [locate(step) for step in itertools.islice(steps, min(most, 2 * len(group)))]
+            yield from [collate(*each) for each in group]
+            group = following
 
 
 def _open_dataset(cache: str | os.PathLike[str] | CachedDataset, **options: Any) -> CachedDataset:
