@@ -1,6 +1,7 @@
 """`build_cache`: from the user's options to a job."""
 
 import codecs
+import collections
 import dataclasses
 import itertools
 import json
@@ -20,7 +21,7 @@ from gpucache.recipes.stock import Stock
 from gpucache.recipes.template import TrainOn, tokenizer_of
 from gpucache.sources.discover import Data, open_sources
 from gpucache.sources.example import Example
-from gpucache.sources.reader import Entry, read_entries
+from gpucache.sources.reader import Entry, read_by_schema
 from gpucache.sources.schemas import FIELDS
 from gpucache.sources.source import ReadOptions
 from gpucache.sources.storage import is_url
@@ -59,7 +60,8 @@ def build_cache(
 ) -> Path:
     """Build a cache in one pass, or resume it, extend it or find it up to date. Returns its folder.
 
-    The options are those of `gpucache build --help`. Safe to call from every rank at once.
+    The options are those of `gpucache build --help`; `columns`, `processor_options` and `storage_options`
+    are dicts. Safe to call from every rank at once.
 
     Args:
         data: files, globs, folders or URLs, or any iterable of dicts.
@@ -93,7 +95,7 @@ def build_cache(
         max_images=max_images,
     )
     sources = open_sources(data, reading, fingerprint)
-    schema, entries = _peek_schema(read_entries(sources), maps_img="img" in (columns or {}))
+    schema, entries = _peek_schema(read_by_schema(sources), maps_img="img" in (columns or {}))
     overrides = json.loads(json.dumps(dict(processor_options or {})))
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
@@ -126,17 +128,18 @@ def build_cache(
 
 
 def _peek_schema(entries: Iterator[Entry], *, maps_img: bool) -> tuple[str, Iterator[Entry]]:
-    """The schema of the first usable row; "pair" only if no early row has an image."""
-    seen, schema = [], None
+    """The first schema that has images or turns; failing that, the commoner of "pair" and "text"."""
+    seen, plain = [], collections.Counter[str]()
     for entry in itertools.islice(entries, _ROWS_PEEKED):
         seen.append(entry)
         if isinstance(example := entry.example, Example):
             schema = example.schema
             if schema == "pair" and (example.images or len(example.turns) > 2):
                 schema = "visualglm" if maps_img else "messages"
-            if schema != "pair":
-                break
-    return schema or "messages", itertools.chain(seen, entries)
+            if schema not in ("pair", "text"):
+                return schema, itertools.chain(seen, entries)
+            plain[schema] += 1
+    return max(plain, key=plain.__getitem__, default="messages"), itertools.chain(seen, entries)
 
 
 def _built_in_recipe(

@@ -1,5 +1,6 @@
 """Runs a build: owns the folder, reads the rows, hands out chunks, and publishes the result."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -32,6 +33,7 @@ from gpucache.store.folder import owning, publish, sweep
 from gpucache.store.manifest import MANIFEST, REJECTED, Manifest, digest, read_manifest
 
 _REASONS_SHOWN = 5
+_KEYS_SHOWN = 12
 
 
 def run_build(job: Job, sources: Sequence[Source], entries: Iterator[Entry]) -> Manifest:
@@ -103,6 +105,7 @@ def _build(job: Job, sources: Sequence[Source], entries: Iterator[Entry], old: M
             parts = _build_parts(job, sources, Chunker(entries, MediaFinder(job), scratch), earlier, executor)
         assembly = Assembly(job, scratch, parts)
         manifest = assembly.run(source_stamps(job, sources), rejected, None if job.overwrite else old)
+    manifest = dataclasses.replace(manifest, notes={**manifest.notes, **_ignored_key_notes(sources)})
     listed = job.out / ("rejected.new.jsonl" if old else REJECTED)
     rejected.replace(listed)
     _require_few_rejections(job, manifest, assembly.first_reasons, listed)
@@ -145,6 +148,13 @@ def _build_parts(
         bar.total = chunker.rows
         collect(0)
     return [parts[first_row] for first_row in sorted(parts)]
+
+
+def _ignored_key_notes(sources: Sequence[Source]) -> dict[str, int]:
+    ignored = sum((source.ignored for source in sources), collections.Counter[str]())
+    return {
+        f"rows with the ignored key {key[:60]!r}": count for key, count in ignored.most_common(_KEYS_SHOWN)
+    }
 
 
 def _require_few_rejections(

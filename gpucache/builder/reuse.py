@@ -133,7 +133,7 @@ class EarlierWork:
         if found.error is not None and old.digest is not None:
             raise stale(self._job, f"the image {name} is gone or unreadable")
         if old.size != found.size or (old.digest is not None and old.digest != self._digest(found)):
-            raise stale(self._job, f"the image {name} has changed")
+            raise stale(self._job, f"the image {(found.locations or (name,))[0]} has changed")
         return new
 
     def _digest(self, found: Found) -> int | None:

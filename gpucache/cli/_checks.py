@@ -84,7 +84,7 @@ def _check_dali() -> Check:
         version, cuda = installed_build()
     except Exception as error:  # a broken native library fails in many ways
         return Check("failed", "DALI", f"{error}: {dali_install_command()} --force-reinstall")
-    return Check("ok", "DALI", f"{version}, built for CUDA {cuda // 10}.{cuda % 10}")
+    return Check("ok", "DALI", f"{version}, built for CUDA {cuda[0]}.{cuda[1]}")
 
 
 def check_decoding() -> Iterator[tuple[str, Check]]:

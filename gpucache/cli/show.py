@@ -33,9 +33,14 @@ def run(options: argparse.Namespace) -> None:
     cache, samples = open_samples(options.cache, {name: getattr(options, name) for name in LIMITS})
     shown = list(previews(cache, samples, options.start, options.count or (24 if options.html else 3)))
     if not shown:
-        raise OptionError(
-            f"{options.cache} has no sample from --start {options.start} on that --max-length keeps."
-        )
+        count = len(cache.index if samples is None else samples)
+        if not count:
+            fault = f"has {cache.manifest.tokens:,} tokens, too few for one block. Lower --max-length"
+        elif options.start >= count:
+            fault = f"has {count:,} samples. Lower --start"
+        else:
+            fault = f"has no sample from position {options.start} on that the limits keep. Raise --max-length"
+        raise OptionError(f"{options.cache} {fault}.")
     if options.html:
         try:
             options.html.write_text(page(cache, samples, shown), encoding="utf-8")

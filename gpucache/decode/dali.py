@@ -37,11 +37,12 @@ def has_hardware_decoder(capability: tuple[int, int]) -> bool:
     return capability == (8, 0) or capability >= (9, 0)
 
 
-def installed_build() -> tuple[str, int]:
-    """DALI's version, and its CUDA's as a number such as 118."""
+def installed_build() -> tuple[str, tuple[int, int]]:
+    """DALI's version, and its CUDA's."""
     import nvidia.dali
 
-    return nvidia.dali.__version__, nvidia.dali.__cuda_version__
+    digits = str(nvidia.dali.__cuda_version__)  # 11.8.89 is 11889
+    return nvidia.dali.__version__, (int(digits[:2]), int(digits[2]))
 
 
 def mixed_arguments(tuning: Tuning, largest: tuple[int, int]) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def mixed_arguments(tuning: Tuning, largest: tuple[int, int]) -> dict[str, Any]:
         "host_memory_padding": min(height * width, MAX_PIXELS // 4) * 3,
         "preallocate_height_hint": height,
         "preallocate_width_hint": width,
-        "jpeg_fancy_upsampling": installed_build()[1] >= 121,
+        "jpeg_fancy_upsampling": installed_build()[1] >= (12, 1),
     }
 
 

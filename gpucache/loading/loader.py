@@ -76,6 +76,8 @@ class GpuCachedLoader:
         recipe: Recipe | None = None,
     ) -> None:
         require_integers(1, batch_size=batch_size or 0, prefetch=prefetch)
+        if seed is None:
+            raise OptionError("seed must be a whole number, the same on every rank, not None")
         require_integers(0, seed=seed)
         self.dataset = _open_dataset(
             cache,

@@ -29,6 +29,8 @@ def read_turns(messages: Any, listed: tuple[ImageRef, ...]) -> tuple[list[Turn],
         fields = {str(key).strip().lower(): value for key, value in message.items() if value is not None}
         if not is_blank(fields.get("tool_calls") or fields.get("function_call")):
             raise RowError("unsupported field", "tool calls are not cached; write them as text")
+        if fields.get("weight") == 0 or fields.get("loss") is False:
+            raise RowError("unsupported field", "a turn cannot be exempt from the loss; use --train-on last")
         name = fields.get("role", fields.get("from"))
         role = _ROLE_OF.get(str(name).strip().lower())
         if role is None:

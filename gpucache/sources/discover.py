@@ -38,6 +38,8 @@ def open_sources(data: Data, options: ReadOptions, fingerprint: str | None = Non
         data = [data]
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise OptionError(f"data must be paths or an iterable of dicts, not a {type(data).__name__}")
+    if hasattr(data, "iterrows"):  # iterating it would give the names of its columns
+        raise OptionError("data must be rows: give a DataFrame as frame.to_dict('records')")
     items: Iterable[Any] = data
     if iter(items) is items:  # a generator can be read only once
         first = list(itertools.islice(items, 1))

@@ -1,16 +1,18 @@
 """All the sources of a build as one stream of numbered entries."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpucache.errors import DataError, RowError
 from gpucache.sources.example import Example
-from gpucache.sources.schemas import FIELDS, NO_SCHEMA, to_example
+from gpucache.sources.schemas import FIELDS, NO_SCHEMA, fields_of, ignored_keys, to_example
 from gpucache.sources.source import ReadOptions, Source
 
 Converter = Callable[[Mapping[str, Any], Source], Example]
 
 _ROWS_BEFORE_GIVING_UP = 200
+_MOST_IGNORED_KEYS = 12
 
 
 class Entry(NamedTuple):
@@ -19,11 +21,31 @@ class Entry(NamedTuple):
     example: Example | RowError
 
 
-def by_schema(row: Mapping[str, Any], source: Source) -> Example:
-    return to_example(row, source.options)
+def read_by_schema(sources: Sequence[Source]) -> Iterator[Entry]:
+    """Also counts the keys that are ignored, and insists that each mapped column exists somewhere."""
+    options, found = sources[0].options, set[str]()
+
+    @functools.lru_cache(maxsize=1024)
+    def look_at(keys: tuple[Any, ...]) -> list[str]:
+        found.update(fields_of(keys, options))
+        return ignored_keys(keys, options)
+
+    def convert(row: Mapping[str, Any], source: Source) -> Example:
+        for key in look_at(tuple(row)):
+            if key in source.ignored or len(source.ignored) < _MOST_IGNORED_KEYS:
+                source.ignored[key] += 1
+        return to_example(row, options)
+
+    yield from read_entries(sources, convert)
+    if absent := [f"{name}={column}" for name, column in options.columns.items() if name not in found]:
+        raise DataError(
+            f"No row of {sources[0].name}{' or the other files' * (len(sources) > 1)} has the column in "
+            f"--columns {','.join(absent)}. Correct it; the keys that nothing reads are "
+            f"{list(sources[0].ignored)}."
+        )
 
 
-def read_entries(sources: Sequence[Source], convert: Converter = by_schema) -> Iterator[Entry]:
+def read_entries(sources: Sequence[Source], convert: Converter) -> Iterator[Entry]:
     """Every row, as an example or as the reason why it is none."""
     total = 0
     for source in sources:

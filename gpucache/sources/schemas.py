@@ -23,6 +23,11 @@ FIELDS = {
     "text": ("caption", "text", "content"),
 }
 _UNSUPPORTED = ("video", "videos", "audio", "audios", "tools")
+_FIELDS_READ = {
+    "messages": ("messages", "system", "image"),
+    "pair": ("prompt", "input", "response", "history", "system", "image"),
+    "text": ("text", "system", "image"),
+}
 NO_SCHEMA = "unknown schema"
 
 
@@ -64,6 +69,17 @@ def looks_like_row(row: object, options: ReadOptions) -> bool:
     return _schema(_keys_by_field(tuple(row), tuple(options.columns.items()))) is not None
 
 
+def ignored_keys(row_keys: tuple[Any, ...], options: ReadOptions) -> list[str]:
+    """Those that are not the first choice for a field of the row's schema."""
+    keys = _keys_by_field(row_keys, tuple(options.columns.items()))
+    read = {keys[name][0] for name in _FIELDS_READ.get(_schema(keys) or "", ()) if name in keys}
+    return [str(key) for key in row_keys if key not in read]
+
+
+def fields_of(row_keys: tuple[Any, ...], options: ReadOptions) -> set[str]:
+    return set(_keys_by_field(row_keys, tuple(options.columns.items())))
+
+
 def is_field(key: str, options: ReadOptions) -> bool:
     return bool(_keys_by_field((key,), tuple(options.columns.items())))
 
@@ -90,6 +106,10 @@ def _keys_by_field(keys: tuple[Any, ...], columns: tuple[tuple[str, str], ...]) 
         name: [key for alias in aliases for key in spellings.get(alias, ())]
         for name, aliases in {**free, **mapped}.items()
     }
+    # Beside an answer, `text` is the question, as in LLaVA's evaluation files. A `label` may be a class.
+    answered = any(_normalise(key) != "label" for key in found["response"])
+    if answered and not found["prompt"] + found["input"] + found["messages"]:
+        found["prompt"] = [key for key in found["text"] if _normalise(key) == "text" and "text" not in mapped]
     return {name: keys for name, keys in found.items() if keys}
 
 

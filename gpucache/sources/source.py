@@ -1,5 +1,6 @@
 """What every container provides: a named stream of rows, and how far it has got."""
 
+import collections
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,7 @@ class Source:
         self.stamp = stamp  # cheap to get, and changes when the content may have; None if nothing can tell
         self.progress = 0.0
         self.repeatable = True  # whether earlier work on it may be reused
+        self.ignored = collections.Counter[str]()  # how many rows had each key that no field reads
 
     def rows(self) -> Iterator[Row]:
         raise NotImplementedError

@@ -68,7 +68,9 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.exists():
         if (folder / MARKER).exists():
-            raise CacheError(f"The build of {folder} has not finished. Run the same build command again.")
+            raise CacheError(
+                f"The build of {folder} has not finished. Mend any fault that it reported, and run it again."
+            )
         raise CacheError(f"{folder} is not a cache: it has no {MANIFEST}. Make one with `gpucache build`.")
     try:
         with open_inside(path) as stream:

@@ -1,6 +1,7 @@
 """The real DALI graph on CPU operators, and what happens when it goes wrong."""
 
 import logging
+from importlib import metadata
 
 import pytest
 import torch
@@ -19,6 +20,14 @@ def auto_takes_dali(monkeypatch):
 
 def first_pixels(cache, **options):
     return next(iter(GpuCachedLoader(cache, batch_size=4, device="cpu", **options)))["image"]
+
+
+def test_smooth_upsampling_is_asked_for_only_where_nvjpeg_has_it():
+    names = [each.name.replace("_", "-") for each in metadata.distributions()]
+    (major,) = {int(name[-3:-1]) for name in names if name.startswith("nvidia-dali-cuda")}
+    assert dali.installed_build()[1][0] == major
+    arguments = dali.mixed_arguments(dali.Tuning.for_card((8, 0)), (100, 100))
+    assert arguments["jpeg_fancy_upsampling"] == (major > 11)
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6)])

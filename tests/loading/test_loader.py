@@ -203,6 +203,7 @@ def test_an_older_pass_cannot_go_on_after_a_newer_one(visualglm_cache):
 def test_exit_is_clean_in_mid_epoch_and_on_ctrl_c(visualglm_cache, backend):
     script = f"""
 import os, signal, gpucache
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 open_loader = lambda: gpucache.GpuCachedLoader({str(visualglm_cache)!r}, batch_size=2, backend={backend!r})
 try:
     for batch in open_loader():

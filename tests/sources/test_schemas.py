@@ -2,10 +2,10 @@ import base64
 
 import pytest
 
-from gpucache.errors import RowError
+from gpucache.errors import DataError, RowError
 from gpucache.sources.schemas import to_example
 from gpucache.sources.source import ReadOptions
-from tests.support.data import encoded, picture
+from tests.support.data import build, contents, encoded, picture, rejections
 
 JPEG = encoded(picture(8, 8))
 BASE64 = base64.b64encode(JPEG).decode()
@@ -114,3 +114,38 @@ def test_columns_map_other_names_and_take_them_from_their_usual_field():
 def test_unusable_rows_say_why(row, sign):
     with pytest.raises(RowError, match=sign):
         read(row)
+
+
+def test_beside_an_answer_text_is_the_question_but_beside_a_label_it_is_a_document():
+    assert read({"text": "Q", "answer": "A"}).turns == (("user", ("Q",)), ANSWER)
+    assert read({"text": "Q", "label": 1}).turns == (("text", ("Q",)),)
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}])
+def test_a_turn_that_is_marked_as_not_to_be_learnt_is_never_trained_on(mark):
+    row = said("Q")
+    row["messages"][1].update(mark)
+    with pytest.raises(RowError, match="exempt from the loss"):
+        read(row)
+
+
+def test_the_summary_names_the_keys_that_nothing_reads(tmp_path, capsys):
+    row = {"instruction": "Q", "response": "A"}
+    build(tmp_path, [{**row, "context": "C"}, {**row, "context": "C", "question": "R"}, row], quiet=False)
+    notes = [line.strip() for line in capsys.readouterr().out.splitlines() if "ignored" in line]
+    assert notes == ["2 rows with the ignored key 'context'", "1 rows with the ignored key 'question'"]
+
+
+def test_a_mapped_column_must_be_in_some_row(tmp_path):
+    rows = [said("Q")] * 300 + [said("Q", photo=BASE64)]
+    with pytest.raises(DataError, match=r"train.jsonl .*image=foto.*\['photo'\]"):
+        build(tmp_path, rows, columns={"image": "foto"})
+    assert not (tmp_path / "cache" / "manifest.json").exists()
+    assert contents(build(tmp_path, rows, columns={"image": "photo"}))[-1][2] == [JPEG]
+
+
+@pytest.mark.parametrize("place", [0, 20])
+def test_one_stray_document_does_not_choose_the_recipe(tmp_path, place):
+    rows = [{"prompt": "Q", "response": "A"}] * 40
+    rows.insert(place, {"text": "stray"})
+    assert [each["row"] for each in rejections(build(tmp_path, rows))] == [place + 1]

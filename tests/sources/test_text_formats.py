@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from gpucache import DataError
 from gpucache.errors import RowError
 from gpucache.sources.discover import open_sources
-from gpucache.sources.reader import read_entries
+from gpucache.sources.reader import read_by_schema
 from gpucache.sources.source import ReadOptions
 from tests.support.data import build, python, rejections, write_jsonl
 
@@ -69,7 +69,7 @@ SAVINGS = {
 
 def read(path, content, **options):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    examples = [entry.example for entry in read_entries(open_sources(path, ReadOptions(**options)))]
+    examples = [entry.example for entry in read_by_schema(open_sources(path, ReadOptions(**options)))]
     return [
         str(each) if isinstance(each, RowError) else (*each.images, *(turn.text for turn in each.turns))
         for each in examples
