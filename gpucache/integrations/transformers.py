@@ -177,7 +177,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
         if self.args.world_size > 1 and self.model_wrapped is self.model and not sharded:
             # An earlier `evaluate` leaves this mark, and accelerate then trains each rank apart, without DDP.
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model.__dict__.pop("_is_accelerate_prepared", None)
         with contextlib.ExitStack() as stack:
             stack.callback(self._close_feed)
             if not hasattr(Trainer, "get_resumed_dataloader"):  # older versions have no hook
