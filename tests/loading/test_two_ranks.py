@@ -21,7 +21,7 @@ def ordinary_loader(cache):
         return torch.nn.utils.rnn.pad_sequence([torch.from_numpy(item["input_ids"]) for item in items], True)
 
     batch = next(iter(torch.utils.data.DataLoader(dataset, 16, sampler=sampler, collate_fn=pad)))
-    print("shape", list(batch.shape), flush=True)
+    print(f"shape {list(batch.shape)}", flush=True)  # one write, or the ranks' words interleave
     dist.barrier()
     dist.all_gather([torch.empty_like(batch) for _ in range(2)], batch)
 
@@ -31,7 +31,7 @@ def our_loader(cache):
         for batch in GpuCachedLoader(cache, batch_size=16, shuffle=shuffle, device="cpu"):
             for tensor in batch.values():
                 dist.all_gather([torch.empty_like(tensor) for _ in range(2)], tensor)
-            print("shape", list(batch["input_ids"].shape), flush=True)
+            print(f"shape {list(batch['input_ids'].shape)}", flush=True)
 
 
 def test_an_ordinary_loader_cannot_gather_and_ours_can(tmp_path):
@@ -77,4 +77,5 @@ def test_mixed_text_and_images_train_under_ddp_with_the_exact_mean_loss(tmp_path
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](Path(sys.argv[2]))
+    dist.barrier()  # gloo can deadlock if it is destroyed while a collective is being freed
     dist.destroy_process_group()
