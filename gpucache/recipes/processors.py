@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,19 +28,25 @@ def load_processor(model: Any, *, trust_remote_code: bool = False) -> Any:
 
     name = os.path.expanduser(model)
     try:
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
-        if hasattr(processor, "image_processor") or hasattr(processor, "encode"):
-            return processor
+        if not _holds_only_a_tokenizer(name):  # which older versions' AutoProcessor refuses
+            processor = AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+            if hasattr(processor, "image_processor") or hasattr(processor, "encode"):
+                return processor
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers and the hub raise many kinds
         remedy = (
             "Pass --trust-remote-code if you trust it"
-            if "remote" in str(error)
+            if re.search("trust_remote_code|Tokenizer class .* does not exist", str(error))
             else "Check the name or the folder"
         )
         raise ModelError(
             f"The model {name} cannot be loaded. {remedy}.\n{type(error).__name__}: {error}"
         ) from error
+
+
+def _holds_only_a_tokenizer(name: str) -> bool:
+    configs = os.path.isdir(name) and [each for each in os.listdir(name) if each.endswith("config.json")]
+    return configs == ["tokenizer_config.json"]
 
 
 def model_config(model: Any) -> Mapping[str, Any]:

@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -17,6 +18,15 @@ TIMEOUT_SECONDS = 60
 RETRY_PAUSES = (0.2, 1.0, 3.0)
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _VERSION_KEYS = ("ETag", "etag", "LastModified", "Last-Modified", "updated", "mtime")
+
+
+def _forget_event_loop() -> None:
+    """Older versions of fsspec would wait for good on a thread that the fork left behind."""
+    if reset := getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None):
+        reset()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 class Stat(NamedTuple):

@@ -36,7 +36,11 @@ def test_only_a_finished_pass_moves_on_to_the_next_epoch(visualglm_cache):
     assert len(ids(GpuCachedLoader(visualglm_cache, batch_size=4, drop_last=True))) == 6
 
 
-@pytest.mark.parametrize("options", [{}, {"group_by_length": True}, {"pack": True, "max_length": 400}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"group_by_length": True}, {"pack": True, "max_length": 400}],
+    ids=["plain", "grouped", "packed"],
+)
 def test_resuming_at_every_step_gives_the_same_tail(chat_cache, options):
     options = {"batch_size": 5, "rank": 1, "world_size": 2, "device": "cpu", **options}
     loader = GpuCachedLoader(chat_cache, **options)
