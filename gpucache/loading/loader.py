@@ -231,7 +231,9 @@ class GpuCachedLoader:
             items = samples.read(positions, outline)
             return self._collator._collate_step(items, step, packed=self._options["pack"]), step.after
 
-        group = [locate(step) for step in itertools.islice(steps, 1)]  # small at first, to start quickly
+        # Nothing overlaps the first batch, so it waits for no other, and the groups start small.
+        yield from [collate(*locate(step)) for step in itertools.islice(steps, 1)]
+        group = [locate(step) for step in itertools.islice(steps, 1)]
         while group:
             following = [locate(step) for step in itertools.islice(steps, min(most, 2 * len(group)))]
             yield from [collate(*each) for each in group]
