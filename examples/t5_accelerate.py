@@ -49,5 +49,4 @@ for batch in GpuCachedLoader(cache, batch_size=2, shuffle=False, device=accelera
         gather_for_metrics(accelerator, batch, generated), skip_special_tokens=True
     ):
         accelerator.print("generated:", text)
-accelerator.wait_for_everyone()
 accelerator.end_training()

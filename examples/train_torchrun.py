@@ -39,5 +39,4 @@ for epoch in range(loader.epoch, 2):
         if dist.get_rank() == 0 and (step % 100 == 0 or step == len(loader)):
             torch.save({key: part.state_dict() for key, part in parts.items()}, checkpoint)
             print(f"epoch {epoch}, step {step}: loss {loss.item():.3f}")
-dist.barrier()
 dist.destroy_process_group()

@@ -42,7 +42,6 @@ def prepare_gather_and_restore(cache, out):
     accelerator.load_state(out)
     assert [batch.sample_ids for batch in loader] == rest
     print(f"restored {len(rest)} steps")
-    accelerator.wait_for_everyone()
     accelerator.end_training()
 
 

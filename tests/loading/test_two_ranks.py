@@ -1,5 +1,6 @@
 """Two real gloo processes. The tests start this same file under torchrun."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -77,5 +78,6 @@ def test_mixed_text_and_images_train_under_ddp_with_the_exact_mean_loss(tmp_path
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](Path(sys.argv[2]))
-    dist.barrier()  # gloo can deadlock if it is destroyed while a collective is being freed
-    dist.destroy_process_group()
+    dist.barrier()
+    sys.stdout.flush()
+    os._exit(0)  # torch 2.7 deadlocks if gloo is destroyed while it frees a collective's tensors
