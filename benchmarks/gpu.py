@@ -11,7 +11,7 @@ from benchmarks.contenders import BATCH, Contender, Epoch, images_per_second, pi
 from benchmarks.data import PhotoSet, photo_set
 from benchmarks.harness import CORES, interleave, isolated, parse_arguments, print_rates
 from gpucache import GpuCachedLoader
-from gpucache.decode.dali import Tuning, has_hardware_decoder
+from gpucache.decode.backends.dali import Tuning, has_hardware_decoder
 
 
 def tuned(files: PhotoSet, shuffle: bool, tuning: Tuning, threads: int) -> Epoch:

@@ -7,7 +7,7 @@ import simplejpeg
 from PIL import Image
 
 from gpucache.builder.images import Stored, encode_png
-from gpucache.decode.cpu import CpuBackend
+from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage
 from gpucache.recipes.geometry import Geometry, Resize
 from gpucache.store.shard_reader import Bytes
@@ -33,7 +33,7 @@ def estimated_bytes(stored: Stored, geometry: Geometry) -> int:
     return min(len(stored.content), round(height * width * _TYPICAL_BYTES_PER_PIXEL))
 
 
-def shrink(stored: Stored, geometry: Geometry, backend: CpuBackend) -> Stored:
+def shrink(stored: Stored, geometry: Geometry, backend: HostDecoder) -> Stored:
     """The original is kept where it is no larger: a copy would cost more and be worse."""
     size = needed_size(stored, geometry)
     if size == stored.upright_size:

@@ -15,7 +15,7 @@ from gpucache.builder.media import MISSING, UNREADABLE, Found, unreadable
 from gpucache.builder.options import Job
 from gpucache.builder.overlap import MOST_IN_FLIGHT, Overlapper
 from gpucache.builder.parts import Part, Stamp, write_part
-from gpucache.decode.cpu import CpuBackend
+from gpucache.decode.host_decoder import HostDecoder
 from gpucache.errors import RowError
 from gpucache.recipes.recipe import Recipe, Tokens
 from gpucache.recipes.text import PIECE_TOKENS, Text
@@ -53,7 +53,7 @@ class Worker:
     def _write_images(self, chunk: Chunk, part: Part) -> None:
         rows, stored_at, notes = np.zeros(len(chunk.images), IMAGE), [], collections.Counter[str]()
         pixels = self._job.recipe.pixels
-        backend = CpuBackend(pixels.filter) if pixels and self._job.images.store == "fit" else None
+        backend = HostDecoder(pixels.filter) if pixels and self._job.images.store == "fit" else None
         mean_size = sum(image.size for image in chunk.images) // max(1, len(chunk.images))
         in_flight = max(4, min(MOST_IN_FLIGHT, _READ_AHEAD_BYTES // max(1, mean_size)))
         contents = self._overlapper.map(self._read, chunk.images, in_flight)
@@ -94,7 +94,7 @@ class Worker:
         return RowError("image too large", f"{_name(found)} is over {most:,} bytes; raise --max-image-bytes")
 
     def _prepare(
-        self, found: Found, content: bytes, backend: CpuBackend | None, notes: collections.Counter[str]
+        self, found: Found, content: bytes, backend: HostDecoder | None, notes: collections.Counter[str]
     ) -> tuple[tuple[int, int], Stored] | RowError:
         """The picture's upright size, and what to store."""
         try:

@@ -17,7 +17,7 @@ from gpucache._text import printable
 from gpucache.bench import photos
 from gpucache.bench.baselines import sample_errors
 from gpucache.builder.build import build_cache
-from gpucache.decode.dali import has_hardware_decoder, installed_build
+from gpucache.decode.backends.dali import has_hardware_decoder, installed_build
 from gpucache.decode.devices import dali_install_command, dali_installed
 from gpucache.decode.engine import GPU_TOLERANCE
 from gpucache.errors import GpuCacheError

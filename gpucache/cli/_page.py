@@ -17,7 +17,7 @@ from gpucache._text import visible
 from gpucache.builder.summary import describe
 from gpucache.cli._preview import Preview
 from gpucache.cli._survey import survey
-from gpucache.decode.cpu import CpuBackend
+from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import turn_upright
 from gpucache.errors import CacheError
@@ -36,7 +36,7 @@ _ROWS_PER_REASON = 10
 def page(cache: Cache, samples: Samples | None, previews: Sequence[Preview]) -> str:
     found = survey(samples, 8) if samples is not None else None
     pixels = samples.recipe.pixels if samples is not None else None
-    backend = CpuBackend(pixels.filter if pixels else "bicubic")
+    backend = HostDecoder(pixels.filter if pixels else "bicubic")
     histograms = {"Tokens in a sample": _bars(found.lengths, found.counts)} if found else {}
     if cache.manifest.images:
         histograms["Longer edge of an image, in pixels"] = _bars(*_edges(cache))
@@ -55,7 +55,7 @@ def page(cache: Cache, samples: Samples | None, previews: Sequence[Preview]) -> 
     )
 
 
-def _views(image: EncodedImage, backend: CpuBackend) -> list[dict[str, str]]:
+def _views(image: EncodedImage, backend: HostDecoder) -> list[dict[str, str]]:
     """What the CPU backend delivers, before normalising."""
     arrays = [np.empty((*size, 4), np.uint8) for size in image.view_sizes()]
     backend.decode(image, arrays)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import threadpoolctl
 import torch
 
-from gpucache.decode.cpu import CpuBackend
-from gpucache.decode.dali import DaliBackend, Tuning
+from gpucache.decode.backends.dali import DaliBackend, Tuning
 from gpucache.decode.devices import Lane, automatic_backend, dali_install_command, dali_installed
 from gpucache.decode.finish import Finisher
+from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage, Run, runs_of
 from gpucache.errors import DecodeError
 from gpucache.recipes.recipe import Recipe
@@ -64,7 +64,7 @@ class Engine:
             _log_once(f"Decoding with the {self.backend} backend, because {reason}.")
         if self.backend == "dali" and not dali_installed():
             raise DecodeError(f"backend='dali' needs NVIDIA DALI: {dali_install_command()}")
-        self._cpu = CpuBackend(pixels.filter)
+        self._cpu = HostDecoder(pixels.filter)
         with lane.active():
             self._finisher = Finisher(pixels, lane.device)
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from gpucache import CachedDataset, Collator, DecodeError, Decoder, GpuCachedLoader
-from gpucache.decode import dali, engine
+from gpucache.decode import engine
+from gpucache.decode.backends import dali
 from tests.support.data import build, save_picture, visualglm_rows
 
 pipelines = pytest.importorskip("nvidia.dali")

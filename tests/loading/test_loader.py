@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from gpucache import Batch, CachedDataset, Collator, Decoder, GpuCachedLoader, OptionError, _host
-from gpucache.decode.cpu import CpuBackend
+from gpucache.decode.host_decoder import HostDecoder
 from gpucache.loading import stats
 from tests.support.data import python
 
@@ -63,9 +63,9 @@ def test_resuming_at_every_step_gives_the_same_tail(chat_cache, options):
 def test_resuming_decodes_nothing_that_it_skips(visualglm_cache, monkeypatch):
     loader = GpuCachedLoader(visualglm_cache, batch_size=4, backend="cpu")
     seen = [sample for _, batch in zip(range(3), loader, strict=False) for sample in batch.sample_ids]
-    state, decoded, decode = loader.state_dict(), [], CpuBackend.decode
+    state, decoded, decode = loader.state_dict(), [], HostDecoder.decode
     monkeypatch.setattr(
-        CpuBackend,
+        HostDecoder,
         "decode",
         lambda self, image, views: decoded.append(image.sample_id) or decode(self, image, views),
     )
@@ -186,7 +186,7 @@ def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monk
 
 
 @pytest.mark.parametrize(
-    "stage", ["gpucache.decode.cpu.CpuBackend.decode", "gpucache.loading.samples.Samples.read"]
+    "stage", ["gpucache.decode.host_decoder.HostDecoder.decode", "gpucache.loading.samples.Samples.read"]
 )
 def test_an_error_in_a_thread_reaches_the_caller(visualglm_cache, monkeypatch, stage):
     monkeypatch.setattr(stage, lambda *_: 1 / 0)

@@ -39,7 +39,7 @@ class _Workspace(threading.local):
         return self._buffers[0][: height * width * 4].reshape(height, width, 4)
 
 
-class CpuBackend:
+class HostDecoder:
     def __init__(self, filter: Filter) -> None:
         self._algorithm = ResizeAlg.convolution(_FILTERS[filter])
         self._whole = ResizeOptions(self._algorithm)

@@ -1,0 +1,1 @@
+"""What turns encoded bytes into uint8 pictures."""
