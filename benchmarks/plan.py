@@ -16,13 +16,14 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from benchmarks.harness import interleave, isolated, print_rates, print_table, run_parts, seconds
 from gpucache import GpuCachedLoader, build_cache
+from gpucache._numbers import Ints
 from gpucache.bench.machine import anonymous_bytes
 from gpucache.recipes import Example, Tokens
 from gpucache.recipes.chat import Chat
 from gpucache.store.cache import Cache
 from gpucache.store.folder import publish
 from gpucache.store.index import SAMPLE, scan
-from gpucache.store.table import Ints, TableWriter
+from gpucache.store.table import TableWriter
 from tests.support import models
 
 BATCH = RANKS = 8

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
-from gpucache.store.shard_reader import Bytes
+from gpucache._numbers import Bytes
 
 _SIZES = ((375, 500), (333, 500), (500, 375), (480, 640), (375, 500), (300, 400))
 COLOURS = {"red": (60, -20, -20), "green": (-20, 60, -20), "blue": (-20, -20, 60), "yellow": (45, 45, -40)}

@@ -6,11 +6,11 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from gpucache._numbers import Bytes
 from gpucache.builder.images import Stored, encode_png
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage
 from gpucache.recipes.geometry import Geometry, Resize
-from gpucache.store.shard_reader import Bytes
 
 # The quantisation step falls until the mean error, in levels of 255, is within this.
 _TOLERANCE = 1.9

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.store.files import new_path
 from gpucache.store.index import scan
-from gpucache.store.table import Ints
 
 
 class Groups:

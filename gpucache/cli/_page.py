@@ -13,6 +13,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from gpucache._numbers import Ints
 from gpucache._text import visible
 from gpucache.builder.summary import describe
 from gpucache.cli._preview import Preview
@@ -26,7 +27,6 @@ from gpucache.store.cache import Cache
 from gpucache.store.files import open_inside
 from gpucache.store.index import scan
 from gpucache.store.manifest import REJECTED
-from gpucache.store.table import Ints
 
 _BARS = 12
 _THUMBNAIL = 384, 384

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.errors import OptionError
 from gpucache.loading.samples import Blocks, Samples, samples_of
 from gpucache.plan.order import WINDOW, Order
@@ -19,7 +20,6 @@ from gpucache.recipes.stock import Stock
 from gpucache.recipes.visualglm import VisualGlm
 from gpucache.store.cache import Cache
 from gpucache.store.index import scan
-from gpucache.store.table import Ints
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 

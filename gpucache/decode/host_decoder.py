@@ -10,10 +10,10 @@ import simplejpeg
 from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
+from gpucache._numbers import Bytes
 from gpucache.decode.jobs import EncodedImage, Pass, passes
 from gpucache.decode.pictures import open_stored
 from gpucache.recipes.geometry import Filter
-from gpucache.store.shard_reader import Bytes
 
 _FILTERS = {
     "bilinear": FilterType.bilinear,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import PIL
 
+from gpucache._numbers import Bytes
 from gpucache.recipes.geometry import Geometry, Pixels
-from gpucache.store.shard_reader import Bytes
 
 # EXIF orientations 5 to 8 transpose the stored picture; then these upright axes are flipped.
 FLIPS = {1: (), 2: (1,), 3: (0, 1), 4: (0,), 5: (), 6: (1,), 7: (0, 1), 8: (0,)}

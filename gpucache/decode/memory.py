@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 import torch
 
-from gpucache.store.shard_reader import Bytes
+from gpucache._numbers import Bytes
 
 _MOST_SPARE = 8
 

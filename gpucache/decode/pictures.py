@@ -4,8 +4,8 @@ import io
 
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
+from gpucache._numbers import Bytes
 from gpucache.decode.jobs import FLIPS, EncodedImage
-from gpucache.store.shard_reader import Bytes
 
 
 def open_stored(data: Bytes) -> Image.Image:

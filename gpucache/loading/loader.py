@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpucache._numbers import Ints
 from gpucache.decode.engine import keep_torch_serial
 from gpucache.errors import OptionError, require_integers
 from gpucache.loading.batch import Batch
@@ -23,7 +24,6 @@ from gpucache.plan.state import load_state, save_state
 from gpucache.plan.steps import Plan, Position, Step
 from gpucache.recipes.recipe import Recipe
 from gpucache.store.index import Outline
-from gpucache.store.table import Ints
 
 # Enough reads in flight to keep a disk or a network busy.
 _GROUP_SAMPLES = 256

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.decode.jobs import EncodedImage
 from gpucache.recipes.recipe import Recipe, Segment, Sizes, Tokens
 from gpucache.recipes.stock import Stock
@@ -11,7 +12,6 @@ from gpucache.recipes.text import Text
 from gpucache.store.cache import Cache
 from gpucache.store.index import Outline
 from gpucache.store.records import record_ids, record_text
-from gpucache.store.table import Ints
 
 Item = dict[str, Any]
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.plan.packing import pack
-from gpucache.plan.permutation import Ints, derive_key, permute
+from gpucache.plan.permutation import derive_key, permute
 from gpucache.plan.rows import CELLS, LENGTH, TARGET_LENGTH, Rows
 from gpucache.plan.selection import Selection
 

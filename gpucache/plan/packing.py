@@ -4,7 +4,7 @@ import bisect
 
 import numpy as np
 
-from gpucache.plan.permutation import Ints
+from gpucache._numbers import Ints
 
 
 def pack(lengths: Ints, capacity: int) -> Ints:

@@ -5,7 +5,8 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from gpucache._numbers import Ints
+
 Words = NDArray[np.uint64]
 
 _ROUNDS = 6

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpucache.plan.permutation import Ints
+from gpucache._numbers import Ints
 
 # The columns of `Rows.sizes`.
 LENGTH, TARGET_LENGTH, SUPERVISED, CELLS = range(4)

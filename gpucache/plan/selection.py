@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucache.plan.permutation import Ints, derive_key, scramble
+from gpucache._numbers import Ints
+from gpucache.plan.permutation import derive_key, scramble
 
 _WORD = 64
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.plan.order import Order
-from gpucache.plan.permutation import Ints
 from gpucache.plan.rows import CELLS, LENGTH, SUPERVISED, TARGET_LENGTH, Rows
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.errors import OptionError, RowError
 from gpucache.recipes.recipe import (
     IGNORE,
@@ -19,7 +20,6 @@ from gpucache.recipes.recipe import (
 )
 from gpucache.recipes.template import TemplateEncoder, TrainOn, tokenizer_of
 from gpucache.sources.example import Example
-from gpucache.store.table import Ints
 
 # Tested to confine attention by position IDs. Recurrent, linear-attention and ALiBi models do not.
 PACKABLE = frozenset(

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpucache.store.table import Ints
+from gpucache._numbers import Ints
 
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 WHOLE = (0.0, 0.0, 1.0, 1.0)

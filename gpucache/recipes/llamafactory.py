@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from gpucache._numbers import Ints
 from gpucache.recipes.chat import Chat
 from gpucache.recipes.geometry import Geometry, Resize
 from gpucache.recipes.llava import Llava
@@ -11,7 +12,6 @@ from gpucache.recipes.qwen_vl import MAX_ASPECT_RATIO, QwenVl
 from gpucache.recipes.recipe import IGNORE, Segment, Tokens
 from gpucache.recipes.text import Text
 from gpucache.sources.example import Example
-from gpucache.store.table import Ints
 
 _QWEN_SHORTEST_EDGE = 28
 _QWEN_CUT_ASPECT_RATIO = 180

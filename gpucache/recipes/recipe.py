@@ -11,11 +11,11 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache._numbers import Ints
 from gpucache.errors import OptionError, RowError, require_integers
 from gpucache.recipes.geometry import Geometry, Pixels
 from gpucache.sources.example import Example
 from gpucache.store.index import Outline
-from gpucache.store.table import Ints
 
 IGNORE = -100
 _REMEMBERED_SIZES = 1 << 14

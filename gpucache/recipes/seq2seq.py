@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.errors import OptionError, RowError
 from gpucache.recipes.geometry import Geometry
 from gpucache.recipes.recipe import (
@@ -21,7 +22,6 @@ from gpucache.recipes.recipe import (
 )
 from gpucache.sources.example import Example
 from gpucache.store.index import Outline
-from gpucache.store.table import Ints
 
 
 @dataclass(frozen=True, kw_only=True)

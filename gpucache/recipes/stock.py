@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from gpucache._numbers import Ints
 from gpucache.errors import ModelError, OptionError, RowError
 from gpucache.recipes.chat import Chat
 from gpucache.recipes.geometry import Geometry, Resize
 from gpucache.recipes.recipe import IGNORE, Segment, Tokens, spans_of
 from gpucache.recipes.template import TemplateEncoder, TrainOn
 from gpucache.sources.example import Example, Turn
-from gpucache.store.table import Ints
 
 _CONTEXT_TOKENS = 3
 _USUAL_EDGE, _USUAL_ASPECT_RATIO = 32, 10

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gpucache._numbers import Ints
 from gpucache.errors import ModelError, OptionError, RowError
 from gpucache.recipes.recipe import Recipe, Segment, Tokens, pad_id_of
 from gpucache.sources.example import Example
-from gpucache.store.table import Ints
 
 # A long document is stored in pieces, so that reading a block never checksums a whole book.
 PIECE_TOKENS = 8192

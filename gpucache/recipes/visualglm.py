@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.errors import ModelError, OptionError, RowError
 from gpucache.recipes.geometry import CLIP_MEAN, CLIP_STD, Geometry, Pixels, Resize
 from gpucache.recipes.recipe import IGNORE, Recipe, Segment, Sizes, Tokens, pad_rows, single_exchange
 from gpucache.sources.example import Example
 from gpucache.store.index import Outline
-from gpucache.store.table import Ints
 
 IMAGE_LENGTH = 32
 _PIXELS = Pixels(key="image", cell=(224, 224), mean=CLIP_MEAN, std=CLIP_STD)

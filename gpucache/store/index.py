@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.store.files import File, damaged
 from gpucache.store.manifest import MANIFEST
-from gpucache.store.table import Ints, Rows, Table
+from gpucache.store.table import Rows, Table
 
 _BYTE_RANGE = [("shard", "<u4"), ("size", "<u4"), ("offset", "<i8"), ("checksum", "<u8")]
 SAMPLE = np.dtype(

@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucache.store.shard_reader import Bytes
+from gpucache._numbers import Bytes
 
 TokenIds = NDArray[np.integer[Any]]
 _DTYPES: dict[int, np.dtype[Any]] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}

@@ -11,12 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
+from gpucache._numbers import Bytes
 from gpucache.store.files import File, MappedFile, damaged
 from gpucache.store.table import Rows
-
-Bytes = NDArray[np.uint8]
 
 _opening = threading.Lock()
 os.register_at_fork(

@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from gpucache._numbers import Ints, ceil_div
 from gpucache.store.files import File, MappedFile, damaged, new_path, seal
 
 BLOCK_ROWS = 128
 
-Ints = NDArray[np.int64]
 Rows = NDArray[np.void]
 
 
@@ -64,7 +64,7 @@ class Table:
         mapped = MappedFile(folder, file)
         self._path = mapped.path
         self._block_bytes = BLOCK_ROWS * dtype.itemsize
-        blocks = -(-file.size // (self._block_bytes + 8))
+        blocks = ceil_div(file.size, self._block_bytes + 8)
         rows, remainder = divmod(file.size - 8 * blocks, dtype.itemsize)
         if remainder:
             raise damaged(self._path, "does not hold whole rows")

@@ -1,0 +1,21 @@
+"""The array types and the arithmetic that every layer shares."""
+
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Bytes = NDArray[np.uint8]
+
+Whole = TypeVar("Whole", int, Ints)
+
+
+def ceil_div(dividend: Whole, divisor: int) -> Whole:
+    """The quotient rounded up, with no detour through floating point."""
+    return -(-dividend // divisor)
+
+
+def clamp(value: int, least: int, most: int) -> int:
+    return max(least, min(value, most))
