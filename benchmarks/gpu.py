@@ -1,5 +1,6 @@
 """The GPU rows: our DALI backend against bare DALI, the CPU backend and the DataLoader, then a sweep."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +12,17 @@ from benchmarks.contenders import BATCH, Contender, Epoch, images_per_second, pi
 from benchmarks.data import PhotoSet, photo_set
 from benchmarks.harness import CORES, interleave, isolated, parse_arguments, print_rates
 from gpucache import GpuCachedLoader
-from gpucache.decode.backends.dali import Tuning, has_hardware_decoder
+from gpucache.decode.backends.dali import DaliBackend
+from gpucache.decode.backends.dali_graph import Tuning, has_hardware_decoder
+from gpucache.decode.backends.table import BACKENDS
 
 
 def tuned(files: PhotoSet, shuffle: bool, tuning: Tuning, threads: int) -> Epoch:
+    """Each trial has a process of its own, so it may change the table."""
+    BACKENDS["dali"] = dataclasses.replace(BACKENDS["dali"], open=partial(DaliBackend, tuning=tuning))
     loader = GpuCachedLoader(
         files.cache(), batch_size=BATCH, shuffle=shuffle, backend="dali", num_threads=threads
     )
-    loader._decoder._engine.tuning = tuning
     return lambda: (batch["image"] for batch in loader)
 
 

@@ -13,7 +13,8 @@ from tqdm import tqdm
 from gpucache.bench.baselines import export, sample_errors
 from gpucache.bench.machine import hardware, run_watched
 from gpucache.bench.trial import EAGER, LAZY, Trial
-from gpucache.decode.devices import dali_installed, resolve_device
+from gpucache.decode.backends import dali_install
+from gpucache.decode.devices import resolve_device
 from gpucache.errors import DecodeError, OptionError
 from gpucache.loading.dataset import CachedDataset
 
@@ -45,7 +46,7 @@ def compare(
         LAZY: lazy,
         "gpucache cpu": dataclasses.replace(lazy, backend="cpu"),
     }
-    if dali_installed():
+    if not dali_install.missing():
         name = "gpucache dali" + ("" if resolve_device("auto").type == "cuda" else " (CPU operators)")
         trials[name] = dataclasses.replace(lazy, backend="dali")
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in trials}

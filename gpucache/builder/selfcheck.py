@@ -1,6 +1,5 @@
 """Runs the stock processor on a few rows, and stops the build if its tokens or pixels are not ours."""
 
-import contextlib
 import copy
 import io
 import sys
@@ -180,14 +179,20 @@ def _our_batch(recipe: Chat, segment: Segment, images: Sequence[EncodedImage]) -
     length = len(segment.ids)
     batch = recipe.batch([[segment]], length, 0)
     batch = {key: value if key == "image_grid_thw" else value[:, :length] for key, value in batch.items()}
-    if images:
+    if images and recipe.pixels:
         import torch
 
         from gpucache.decode.engine import Engine
+        from gpucache.decode.stream import SideStream
+        from gpucache.decode.threads import Threads
 
-        with contextlib.closing(Engine(recipe, torch.device("cpu"), backend="cpu", threads=1)) as engine:
+        threads = Threads(SideStream(torch.device("cpu")), count=1)
+        try:
+            engine = Engine(recipe, recipe.pixels, threads, backend="cpu")
             tensors, futures = engine.start([images], torch.float32)
             for future in futures:
                 future.result()
+        finally:
+            threads.shutdown()
         batch.update({key: tensor.numpy() for key, tensor in tensors.items()})
     return batch

@@ -17,9 +17,10 @@ from gpucache._text import printable
 from gpucache.bench import photos
 from gpucache.bench.baselines import sample_errors
 from gpucache.builder.build import build_cache
-from gpucache.decode.backends.dali import has_hardware_decoder, installed_build
-from gpucache.decode.devices import dali_install_command, dali_installed
-from gpucache.decode.engine import GPU_TOLERANCE
+from gpucache.decode.backends import dali_install
+from gpucache.decode.backends.checked import GPU_TOLERANCE
+from gpucache.decode.backends.dali_graph import has_hardware_decoder
+from gpucache.decode.backends.table import installed_backends
 from gpucache.errors import GpuCacheError
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.loader import GpuCachedLoader
@@ -78,13 +79,17 @@ def _driver_cuda() -> tuple[int, int] | None:
 
 
 def _check_dali() -> Check:
-    if not dali_installed():
-        return Check("missing", "DALI", dali_install_command())
+    if dali_install.missing():
+        return Check("missing", "DALI", dali_install.install_command())
     try:
-        version, cuda = installed_build()
+        build = dali_install.installed_build()
     except Exception as error:  # a broken native library fails in many ways
-        return Check("failed", "DALI", f"{error}: {dali_install_command()} --force-reinstall")
-    return Check("ok", "DALI", f"{version}, built for CUDA {cuda[0]}.{cuda[1]}")
+        return Check("failed", "DALI", f"{error}: {dali_install.install_command()} --force-reinstall")
+    major, minor = build.cuda
+    detail = f"{build.version}, built for CUDA {major}.{minor}"
+    if not build.smooths_chroma:
+        detail += "; on a GPU it coarsens small coloured text, so use backend='cpu' for that"
+    return Check("ok", "DALI", detail)
 
 
 def check_decoding() -> Iterator[tuple[str, Check]]:
@@ -93,7 +98,7 @@ def check_decoding() -> Iterator[tuple[str, Check]]:
         dataset = CachedDataset(
             build_cache(data, out=Path(folder, "cache"), model="bytes", workers=1, quiet=True)
         )
-        for backend in ("cpu", "dali")[: 1 + dali_installed()]:
+        for backend in installed_backends():
             subject = f"backend {backend}"
             try:
                 error = max(sample_errors(dataset, backend, range(len(dataset))))

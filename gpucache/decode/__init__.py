@@ -1,1 +1,4 @@
-"""Encoded bytes to pixel tensors: two backends that give uint8, and one torch stage that finishes."""
+"""Encoded bytes to pixel tensors: a backend gives uint8 pictures, and one torch stage finishes them.
+
+Start at `engine.py`.
+"""

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from gpucache.decode.jobs import FLIPS, Run
+from gpucache.decode.jobs import FIRST_TRANSPOSED, FLIPS
+from gpucache.decode.layout import Run
 from gpucache.recipes.geometry import Pixels
 
 # On a CPU, each slab goes through all of its passes while it is still in the core's cache.
@@ -12,56 +13,85 @@ _SLAB_VALUES = 1 << 20
 
 
 class Finisher:
+    """Normalising is (level / 255 - mean) / std, done as level * scale + shift.
+
+    A CPU gathers bytes one at a time, but masks whole four-byte pixels in its vector registers. So there a
+    pixel is read as one int32, R + 256 G + 65536 B. Masking a channel leaves its level times its place value,
+    and a scale divided by that power of two takes it out again exactly.
+    """
+
     def __init__(self, pixels: Pixels, device: torch.device) -> None:
         self._pixels = pixels
-        mean, std = (
-            torch.tensor(each, dtype=torch.float64, device="cpu").view(3, 1)
-            for each in (pixels.mean, pixels.std)
-        )
+        mean = torch.tensor(pixels.mean, dtype=torch.float64, device="cpu").view(3, 1)
+        std = torch.tensor(pixels.std, dtype=torch.float64, device="cpu").view(3, 1)
         self._scale = (1 / (255 * std)).to(device, torch.float32)
         self._shift = (-mean / std).to(device, torch.float32)
-        places = torch.tensor([1, 1 << 8, 1 << 16], dtype=torch.int32, device=device).view(3, 1)
-        self._channel_masks, self._masked_scale = 255 * places.view(3, 1, 1, 1), self._scale / places
+        place_values = torch.tensor([1, 1 << 8, 1 << 16], dtype=torch.int32, device=device).view(3, 1)
+        self._channel_masks = 255 * place_values.view(3, 1, 1, 1)
+        self._masked_scale = self._scale / place_values
 
     def finish(self, run: Run, views: Sequence[torch.Tensor], canvas: torch.Tensor) -> None:
         """Write a run's uint8 (images, height, width, channels) views into the batch's pixel tensor."""
-        height, width = self._pixels.cell
-        cells = canvas.view(-1, 3, self._pixels.frames * height * width)
+        cell_height, cell_width = self._pixels.cell
+        cells = canvas.view(-1, 3, self._pixels.frames * cell_height * cell_width)
         start = run.first_cell
         for view in views:
-            count = view.numel() // (view.shape[-1] * height * width)
+            images, height, width, _ = view.shape
+            count = images * height * width // (cell_height * cell_width)
             self._write(_upright(view, run.images[0].orientation), cells[start : start + count])
             start += count
 
     def _write(self, pictures: torch.Tensor, cells: torch.Tensor) -> None:
-        (height, width), merge = self._pixels.cell, self._pixels.merge
-        across = pictures.shape[2] // (merge * width)
-        # A CPU gathers bytes one at a time, but masks whole four-byte pixels in its vector registers.
         masked = pictures.shape[-1] == 4 and not cells.is_cuda
-        pictures = pictures.view(torch.int32) if masked else pictures[..., :3]
-        # A band is one row of blocks. The axes become: band, block, cell row, cell column, channel, y, x.
-        bands = pictures.reshape(-1, merge, height, across, merge, width, pictures.shape[-1])
-        bands = bands.permute(0, 3, 1, 4, 6, 2, 5).unsqueeze(5)
-        band_cells = across * merge * merge
-        step = len(bands) if cells.is_cuda else max(1, _SLAB_VALUES * len(bands) // cells.numel())
-        for first in range(0, len(bands), step):
-            target = cells[first * band_cells : (first + step) * band_cells]
-            values = (
-                target if target.dtype == torch.float32 else torch.empty_like(target, dtype=torch.float32)
-            )
-            laid_out = values.view(-1, across, merge, merge, 3, self._pixels.frames, height, width)
-            slab = bands[first : first + step]
-            if masked:
-                slab = torch.bitwise_and(
-                    slab.expand_as(laid_out), self._channel_masks, out=laid_out.view(torch.int32)
-                )
-            laid_out.copy_(slab)
-            values.mul_(self._masked_scale if masked else self._scale).add_(self._shift)
-            if values is not target:
-                target.copy_(values)
+        bands = self._cut_into_bands(pictures.view(torch.int32) if masked else pictures[..., :3])
+        cells_per_band = len(cells) // len(bands)
+        if cells.is_cuda:
+            bands_per_slab = len(bands)
+        else:
+            bands_per_slab = max(1, _SLAB_VALUES * len(bands) // cells.numel())
+        for first in range(0, len(bands), bands_per_slab):
+            end = first + bands_per_slab
+            self._write_slab(bands[first:end], cells[first * cells_per_band : end * cells_per_band], masked)
+
+    def _cut_into_bands(self, pictures: torch.Tensor) -> torch.Tensor:
+        """A view of the pictures whose order is that of the cells.
+
+        A block is merge x merge cells, and a band is the blocks that lie side by side. So a picture's y
+        splits into (band, cell down, y in the cell), and its x into (block, cell across, x in the cell).
+        """
+        cell_height, cell_width = self._pixels.cell
+        merge = self._pixels.merge
+        _, _, width, channels = pictures.shape
+        blocks_per_band = width // (merge * cell_width)
+        split = pictures.reshape(-1, merge, cell_height, blocks_per_band, merge, cell_width, channels)
+        band, cell_down, y, block, cell_across, x, channel = range(7)
+        in_cell_order = split.permute(band, block, cell_down, cell_across, channel, y, x)
+        return in_cell_order.unsqueeze(-3)  # the frames, which are all alike
+
+    def _write_slab(self, slab: torch.Tensor, cells: torch.Tensor, masked: bool) -> None:
+        # Half precision is rounded once, at the end.
+        values = cells if cells.dtype == torch.float32 else torch.empty_like(cells, dtype=torch.float32)
+        blocks = slab.shape[:4]
+        unflattened = values.view(*blocks, 3, self._pixels.frames, *self._pixels.cell)
+        if masked:
+            as_integers = unflattened.view(torch.int32)
+            slab = torch.bitwise_and(slab.expand_as(unflattened), self._channel_masks, out=as_integers)
+        unflattened.copy_(slab)
+        values.mul_(self._masked_scale if masked else self._scale).add_(self._shift)
+        if values is not cells:
+            cells.copy_(values)
+
+
+def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> None:
+    """A sequence's filler cells are zero after normalising, which is how the model knows them."""
+    cells[real_cells:] = 0
+    mask[:real_cells] = 1
+    mask[real_cells:] = 0
 
 
 def _upright(pictures: torch.Tensor, orientation: int) -> torch.Tensor:
-    if orientation >= 5:
+    if orientation >= FIRST_TRANSPOSED:
         pictures = pictures.transpose(1, 2)
-    return pictures.flip([axis + 1 for axis in FLIPS[orientation]]) if FLIPS[orientation] else pictures
+    if FLIPS[orientation]:
+        pictures = pictures.flip([axis + 1 for axis in FLIPS[orientation]])
+    return pictures

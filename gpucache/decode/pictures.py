@@ -5,12 +5,17 @@ import io
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from gpucache._numbers import Bytes
-from gpucache.decode.jobs import FLIPS, EncodedImage
+from gpucache.decode.jobs import ACROSS, FIRST_TRANSPOSED, FLIPS, EncodedImage
+
+
+def is_jpeg(data: Bytes) -> bool:
+    """A cache holds only JPEG and PNG."""
+    return bool(data[0] == 0xFF)
 
 
 def open_stored(data: Bytes) -> Image.Image:
     """Not through `Image.open`, whose limit on pixels is not the one that the build applied."""
-    reader = JpegImagePlugin.JpegImageFile if data[0] == 0xFF else PngImagePlugin.PngImageFile
+    reader = JpegImagePlugin.JpegImageFile if is_jpeg(data) else PngImagePlugin.PngImageFile
     return reader(io.BytesIO(data.data))
 
 
@@ -21,10 +26,10 @@ def upright_picture(image: EncodedImage) -> Image.Image:
 
 
 def turn_upright(picture: Image.Image, orientation: int) -> Image.Image:
-    if orientation >= 5:
+    if orientation >= FIRST_TRANSPOSED:
         picture = picture.transpose(Image.Transpose.TRANSPOSE)
     for axis in FLIPS[orientation]:
         picture = picture.transpose(
-            Image.Transpose.FLIP_LEFT_RIGHT if axis else Image.Transpose.FLIP_TOP_BOTTOM
+            Image.Transpose.FLIP_LEFT_RIGHT if axis == ACROSS else Image.Transpose.FLIP_TOP_BOTTOM
         )
     return picture

@@ -11,9 +11,13 @@ import numpy as np
 import torch
 
 from gpucache._host import cpus_per_rank
-from gpucache.decode.devices import Lane, resolve_device
-from gpucache.decode.engine import Done, Engine
+from gpucache._numbers import clamp
+from gpucache.decode.backends.table import AUTO, BACKENDS, automatic_backend
+from gpucache.decode.devices import resolve_device
+from gpucache.decode.engine import Engine
 from gpucache.decode.pictures import upright_picture
+from gpucache.decode.stream import Event, SideStream
+from gpucache.decode.threads import Queued, Threads
 from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.loading.batch import Batch
 from gpucache.loading.collator import ENCODED, Encoded
@@ -24,7 +28,7 @@ from gpucache.store.index import Index
 # More threads than this only contend for the GIL.
 _MOST_DEFAULT_THREADS = 16
 _SIZES_SAMPLED = 512
-_MOST_GPU_PIXELS = 16_000_000
+_FEWEST_GPU_PIXELS, _MOST_GPU_PIXELS = 1_000_000, 16_000_000
 
 
 @dataclass
@@ -32,16 +36,16 @@ class Pending:
     """A batch whose pixels are being written."""
 
     batch: Batch
-    lane: Lane
-    mark: Any
-    futures: list[Future[Done]]
+    stream: SideStream
+    event: Event
+    futures: list[Future[Queued]]
 
     def result(self) -> Batch:
         done = [future.result() for future in self.futures]
         for each in done:
             self.batch.update(each.value or {})
         tensors = [value for value in self.batch.values() if isinstance(value, torch.Tensor)]
-        self.lane.hand_over(tensors, [self.mark, *(each.mark for each in done)])
+        self.stream.hand_over(tensors, [self.event, *(each.event for each in done)])
         return self.batch
 
 
@@ -65,7 +69,7 @@ class Decoder:
         num_threads: int | None = None,
     ) -> None:
         require_choice("dtype", dtype, (torch.float32, torch.float16, torch.bfloat16))
-        require_choice("backend", backend, ("auto", "dali", "cpu"))
+        require_choice("backend", backend, (AUTO, *BACKENDS))
         require_integers(1, num_threads=num_threads)
         dataset = as_dataset(dataset)
         self._recipe = dataset._recipe
@@ -74,24 +78,27 @@ class Decoder:
                 "backend='dali' needs a recipe, and this model's stock processor runs at load time."
             )
         self._dtype = dtype
-        self._engine = Engine(
-            self._recipe,
-            resolve_device(device),
-            backend="cpu" if isinstance(self._recipe, Stock) else backend,
-            threads=num_threads or min(cpus_per_rank(), _MOST_DEFAULT_THREADS),
-            largest=_largest_usual_picture(dataset._cache.index),
-        )
-        self._lane = self._engine.lane
+        self._stream = SideStream(resolve_device(device))
+        self._threads = Threads(self._stream, num_threads or min(cpus_per_rank(), _MOST_DEFAULT_THREADS))
+        self._engine = None
+        if pixels := self._recipe.pixels:
+            largest = _largest_usual_pixels(dataset._cache.index)
+            self._engine = Engine(
+                self._recipe, pixels, self._threads, backend=backend, largest_pixels=largest
+            )
+        self._idle_backend = automatic_backend(self.device)[0] if backend == AUTO else backend
+        if isinstance(self._recipe, Stock):
+            self._idle_backend = "cpu"
         self._processor_lock = threading.Lock()  # a fast tokenizer cannot be shared between threads
 
     @property
     def device(self) -> torch.device:
-        return self._lane.device
+        return self._stream.device
 
     @property
     def backend(self) -> str:
         """The backend in use: "dali" or "cpu"."""
-        return self._engine.backend
+        return self._engine.backend if self._engine else self._idle_backend
 
     def __call__(self, collated: Mapping[str, Any]) -> Batch:
         # Threads cannot write to tensors that were made in another thread's inference mode.
@@ -100,28 +107,30 @@ class Decoder:
 
     def close(self) -> None:
         """End the threads and free DALI's memory."""
-        self._engine.close()
+        self._threads.shutdown()
+        if self._engine:
+            self._engine.close()
 
     def _start(self, collated: Mapping[str, Any]) -> Pending:
         encoded = collated.get(ENCODED)
         if not isinstance(encoded, Encoded):
             raise OptionError(f"A Decoder takes what a Collator returned, with its key {ENCODED!r} left in.")
-        with self._lane.active():
+        with self._stream.active():
             batch = Batch(self._on_device({key: value for key, value in collated.items() if key != ENCODED}))
             batch.sample_ids, batch.num_tokens = encoded.sample_ids, encoded.num_tokens
             batch.loss_weight = encoded.loss_weight
             if isinstance(self._recipe, Stock):
-                futures = [self._engine.submit(self._run_stock_processor, self._recipe, encoded)]
-            else:
-                tensors, futures = (
-                    self._engine.start(encoded.images, self._dtype) if any(encoded.images) else ({}, [])
-                )
+                futures = [self._threads.submit(self._run_stock_processor, self._recipe, encoded)]
+            elif self._engine and any(encoded.images):
+                tensors, futures = self._engine.start(encoded.images, self._dtype)
                 batch.update(tensors)
-            return Pending(batch, self._lane, self._lane.mark(), futures)
+            else:
+                futures = []
+            return Pending(batch, self._stream, self._stream.record_event(), futures)
 
     def _on_device(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            key: self._lane.upload(value) if isinstance(value, torch.Tensor) else value
+            key: self._stream.upload(value) if isinstance(value, torch.Tensor) else value
             for key, value in values.items()
         }
 
@@ -132,11 +141,10 @@ class Decoder:
         return self._on_device(Batch(processed).to(self._dtype))
 
 
-def _largest_usual_picture(index: Index) -> tuple[int, int]:
-    """A size that all but the outliers fit, from a sample of the index."""
+def _largest_usual_pixels(index: Index) -> int:
+    """An area that all but the outliers fit, from a sample of the index."""
     count = len(index.images)
     images = index.images.take(np.linspace(0, count - 1, min(count, _SIZES_SAMPLED)).astype(np.int64))
     areas = np.sort(images["stored_height"].astype(np.int64) * images["stored_width"])
     usual = int(areas[(len(areas) - 1) * 95 // 100]) if count else 0
-    edge = int(min(max(2 * usual, 1_000_000), _MOST_GPU_PIXELS) ** 0.5) + 1
-    return edge, edge
+    return clamp(2 * usual, _FEWEST_GPU_PIXELS, _MOST_GPU_PIXELS)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from gpucache._numbers import Ints
-from gpucache.decode.engine import keep_torch_serial
 from gpucache.errors import OptionError, require_integers
 from gpucache.loading.batch import Batch
 from gpucache.loading.collator import Collator
@@ -151,7 +150,9 @@ class GpuCachedLoader:
         if not self._resuming:
             self._position = self._plan.start(self.epoch)
         self._resuming = False
-        own = self._pass = Prefetcher(self._prepare(self._position), self._prefetch, keep_torch_serial)
+        own = self._pass = Prefetcher(
+            self._prepare(self._position), self._prefetch, self._decoder._threads.prepare_thread
+        )
         try:
             asked, first = time.perf_counter(), True
             for pending, after in own:
@@ -208,7 +209,7 @@ class GpuCachedLoader:
         if self._pass is not None:
             self._pass.close()
             self._pass = None
-            self._decoder._engine.rest()
+            self._decoder._threads.shutdown()
 
     def _prepare(self, position: Position) -> Iterator[tuple[Pending, Position]]:
         for collated, after in self._collated(position):

@@ -22,6 +22,10 @@ class Resize(NamedTuple):
     width: int
     box: tuple[float, float, float, float] = WHOLE  # top, left, bottom, right, as shares of each edge
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
 
 class Geometry(NamedTuple):
     """What becomes of a picture of one size."""

@@ -7,10 +7,10 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw, PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from gpucache import GpuCachedLoader
-from tests.support.data import build, contents, encoded, levels, picture, rejections
+from tests.support.data import build, contents, encoded, levels, page_of_text, picture, rejections
 from tests.support.visualglm import STD, reference_pixels
 
 PHOTO = picture(150, 210)
@@ -33,15 +33,6 @@ def errors(cache, references, backend, **options):
         levels(ours, reference_pixels(io.BytesIO(each) if isinstance(each, bytes) else each), STD)
         for ours, each in pairs
     ]
-
-
-def page_of_text(size, mode="RGB", ground="white"):
-    page = Image.new(mode, size, ground)
-    for line in range(0, size[1], 12):
-        ImageDraw.Draw(page).text(
-            (2, line), "The quick brown fox jumps over the lazy dog. " * 30, fill="black"
-        )
-    return page
 
 
 def ordinary_files():

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from gpucache import CachedDataset, build_cache
 from gpucache.bench.photos import photo_like
@@ -36,6 +36,13 @@ WORDS = [
 
 def picture(height=48, width=64, seed=0):
     return Image.fromarray(photo_like(height, width, seed))
+
+
+def page_of_text(size, mode="RGB", ground="white", ink="black"):
+    page = Image.new(mode, size, ground)
+    for line in range(0, size[1], 12):
+        ImageDraw.Draw(page).text((2, line), "The quick brown fox jumps over the lazy dog. " * 30, fill=ink)
+    return page
 
 
 def encoded(image, kind="JPEG", orientation=None, **options):

@@ -1,0 +1,95 @@
+"""A backend that is checked against another before it is trusted, and replaced by it when it fails."""
+
+import warnings
+from collections.abc import Sequence
+
+from gpucache.decode.backends.probes import probe_images
+from gpucache.decode.backends.protocol import Backend, Views
+from gpucache.decode.jobs import EncodedImage
+from gpucache.decode.layout import Run
+from gpucache.errors import DecodeError
+
+GPU_TOLERANCE = 3.0  # levels of 255, as the mean over an image
+# A failure can cost a restart of the backend, so one that keeps failing is slower than none.
+_MOST_FAILURES_IN_A_ROW = 3
+
+
+class CheckedBackend:
+    """Before its first batch, the candidate must match the reference on the probes.
+
+    If it does not, the reference takes over with a warning; without `may_fall_back` that is a DecodeError.
+    A batch that fails later is redone by the reference, with a warning.
+    """
+
+    serial = True  # which also keeps the state below on one thread
+
+    def __init__(self, candidate: Backend, reference: Backend, *, may_fall_back: bool) -> None:
+        self._candidate = candidate
+        self._reference = reference
+        self._may_fall_back = may_fall_back
+        self._checked = False
+        self._abandoned = False
+        self._failures_in_a_row = 0
+
+    @property
+    def name(self) -> str:
+        return self._reference.name if self._abandoned else self._candidate.name
+
+    def accepts(self, image: EncodedImage) -> bool:
+        # Refused images go straight to the reference, on all of its threads.
+        return not self._abandoned and self._candidate.accepts(image)
+
+    def decode(self, runs: Sequence[Run]) -> list[Views]:
+        if not self._checked:
+            if fault := self._fault_on_probes(runs):
+                self._abandon(fault)
+            self._checked = True
+        if self._abandoned:
+            return self._reference.decode(runs)
+        try:
+            decoded = self._candidate.decode(runs)
+        except Exception as error:  # a native library raises many kinds
+            self._note_failure(runs, error)
+            return self._reference.decode(runs)
+        self._failures_in_a_row = 0
+        return decoded
+
+    def close(self) -> None:
+        self._candidate.close()
+
+    def _fault_on_probes(self, runs: Sequence[Run]) -> str | None:
+        images = [image for run in runs for image in run.images]
+        probes = [Run([probe], first_cell=0) for probe in probe_images(like=images)]
+        try:
+            decoded = self._candidate.decode(probes)
+        except Exception as error:  # and so does importing one
+            return f"failed to start: {error}"
+        difference = max(map(_worst_difference, decoded, self._reference.decode(probes)))
+        if difference > GPU_TOLERANCE:
+            return f"is {difference:.1f} levels off the CPU's pixels on a test picture"
+        return None
+
+    def _note_failure(self, runs: Sequence[Run], error: Exception) -> None:
+        samples = sorted({image.sample_id for run in runs for image in run.images})
+        warnings.warn(
+            f"The {self.name} backend failed on samples {samples}, which were redone on the CPU: {error}",
+            stacklevel=1,
+        )
+        self._failures_in_a_row += 1
+        if self._may_fall_back and self._failures_in_a_row == _MOST_FAILURES_IN_A_ROW:
+            self._abandon(f"failed on {_MOST_FAILURES_IN_A_ROW} batches in a row")
+
+    def _abandon(self, fault: str) -> None:
+        self._candidate.close()
+        message = f"The {self.name} backend {fault}."
+        if not self._may_fall_back:
+            raise DecodeError(f"{message} Run `gpucache doctor`, or use backend={self._reference.name!r}.")
+        self._abandoned = True
+        warnings.warn(f"{message} Decoding on the CPU instead; `gpucache doctor` may say why.", stacklevel=1)
+
+
+def _worst_difference(views: Views, expected_views: Views) -> float:
+    return max(
+        (view[..., :3].float() - expected[..., :3]).abs().mean().item()
+        for view, expected in zip(views, expected_views, strict=True)
+    )

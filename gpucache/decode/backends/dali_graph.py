@@ -1,0 +1,122 @@
+"""DALI's graph, its decoder's settings, and the inputs that it is fed."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpucache.decode.backends.dali_install import installed_build
+from gpucache.decode.backends.dali_memory import buffer_arguments
+from gpucache.decode.jobs import EncodedImage, passes
+from gpucache.recipes.geometry import Filter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Arguments of the `mixed` decoder."""
+
+    hw_decoder_load: float
+    hybrid_huffman_threshold: int
+
+    @classmethod
+    def for_card(cls, capability: tuple[int, int]) -> "Tuning":
+        if has_hardware_decoder(capability):
+            return cls(hw_decoder_load=0.75, hybrid_huffman_threshold=250_000)
+        # Below the threshold entropy decoding stays on CPU threads, which a card like the A10 is short of.
+        return cls(hw_decoder_load=0.0, hybrid_huffman_threshold=100_000)
+
+
+class Chain(NamedTuple):
+    """A graph decodes, resizes so many times, and returns the last so many results."""
+
+    resizes: int
+    outputs: int
+
+    def extended_for(self, images: Sequence[EncodedImage]) -> "Chain":
+        return Chain(
+            resizes=max(self.resizes, *(len(image.geometry.resizes) for image in images)),
+            outputs=max(self.outputs, *(image.geometry.outputs for image in images)),
+        )
+
+
+class _PassInputs(NamedTuple):
+    """What one `fn.resize` takes for one image, each as (down, across)."""
+
+    size: list[float]
+    start: list[float]
+    stop: list[float]
+
+
+def has_hardware_decoder(capability: tuple[int, int]) -> bool:
+    """A100, A800 and A30 (8.0), and Hopper and later. Not the A10 (8.6)."""
+    return capability == (8, 0) or capability >= (9, 0)
+
+
+def mixed_arguments(tuning: Tuning, largest_pixels: int) -> dict[str, Any]:
+    return {
+        **dataclasses.asdict(tuning),
+        **buffer_arguments(largest_pixels),
+        "device": "mixed",
+        "affine": False,  # pinned threads collide when ranks share a host
+        "jpeg_fancy_upsampling": installed_build().smooths_chroma,
+    }
+
+
+def define_graph(chain: Chain, filter: Filter, decoder: dict[str, Any]) -> list[Any]:
+    """The graph's outputs. Each resize is two operators, one for each pass."""
+    from nvidia.dali import fn, types
+
+    kernels = {
+        "bilinear": types.INTERP_LINEAR,
+        "bicubic": types.INTERP_CUBIC,
+        "lanczos": types.INTERP_LANCZOS3,
+    }
+    # The finishing stage applies EXIF orientation. Older versions never do, and reject the argument.
+    if "adjust_orientation" in inspect.signature(fn.decoders.image).parameters:
+        decoder = {**decoder, "adjust_orientation": False}
+    encoded = fn.external_source(name="encoded", no_copy=True)
+    pictures = fn.decoders.image(encoded, output_type=types.RGB, **decoder)
+    after_each_pass = []
+    for number in range(2 * chain.resizes):
+        pictures = fn.resize(
+            pictures,
+            size=fn.external_source(name=f"size{number}"),
+            roi_start=fn.external_source(name=f"start{number}"),
+            roi_end=fn.external_source(name=f"stop{number}"),
+            roi_relative=True,
+            interp_type=kernels[filter],
+            antialias=True,
+        )
+        after_each_pass.append(pictures)
+    after_each_resize = after_each_pass[1::2]
+    return after_each_resize[-chain.outputs :]
+
+
+def graph_inputs(chain: Chain, images: Sequence[EncodedImage]) -> dict[str, Any]:
+    """For each external source of the graph, by name, its values for these images."""
+    inputs: dict[str, Any] = {"encoded": [image.data for image in images]}
+    table = np.array([_pass_inputs(image, chain) for image in images], np.float32)  # image, pass, field, axis
+    for number in range(2 * chain.resizes):
+        for field, name in enumerate(_PassInputs._fields):
+            inputs[f"{name}{number}"] = np.ascontiguousarray(table[:, number, field])
+    return inputs
+
+
+def _pass_inputs(image: EncodedImage, chain: Chain) -> list[_PassInputs]:
+    size: list[float] = [image.height, image.width]
+    inputs = []
+    for resize in passes(image):
+        for one_pass in resize:
+            size, start, stop = size.copy(), [0.0, 0.0], [1.0, 1.0]
+            size[one_pass.axis] = one_pass.size
+            start[one_pass.axis] = one_pass.start
+            stop[one_pass.axis] = one_pass.stop
+            inputs.append(_PassInputs(size, start, stop))
+    # The outputs are at the graph's end, so an image with fewer resizes must idle on the way. It does so
+    # after its first resize, when a large photograph has become small.
+    first_resize, later_resizes = inputs[:2], inputs[2:]
+    idle = _PassInputs(first_resize[-1].size, [0.0, 0.0], [1.0, 1.0])
+    return first_resize + [idle] * (2 * chain.resizes - len(inputs)) + later_resizes

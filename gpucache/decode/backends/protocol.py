@@ -1,0 +1,52 @@
+"""The Backend seam."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from gpucache.decode.jobs import EncodedImage
+from gpucache.decode.layout import Run
+from gpucache.decode.stream import SideStream
+from gpucache.recipes.geometry import Filter
+
+# A run's pictures: for each of `view_sizes()`, a uint8 tensor of (images, height, width, channels) on the
+# stream's device. The channels are RGB, and a fourth is ignored. The pictures are not yet turned upright.
+Views = list[torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions:
+    filter: Filter
+    stream: SideStream
+    threads: int
+    largest_pixels: int  # all but rare pictures are this small, so no memory need be kept for larger ones
+
+
+class Backend(Protocol):
+    """Decodes images, and resizes them to every size that their geometry asks for.
+
+    It is made from `BackendOptions`, cheaply: whatever takes time or memory waits for the first `decode`.
+    Then, for each batch:
+
+    1. `accepts` is asked of each image. The `cpu` backend gets those that are refused.
+    2. `decode` gets the others, on a background thread with the side stream active.
+
+    `close` comes when no `decode` is running. A later `decode` must still work.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def serial(self) -> bool:
+        """True to get a batch's runs in one call, on one thread. False to get one run a call, on many."""
+
+    def accepts(self, image: EncodedImage) -> bool: ...
+
+    def decode(self, runs: Sequence[Run]) -> list[Views]:
+        """The tensors belong to the caller, and are ready in the order of the side stream."""
+
+    def close(self) -> None:
+        """Give memory back."""

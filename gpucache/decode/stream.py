@@ -1,0 +1,56 @@
+"""The loader's side of a device: where its work is queued, and how results reach the training stream."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from gpucache.decode.memory import HostMemory
+
+Event = Any  # a torch.cuda.Event, or None on a device that works synchronously
+
+
+class SideStream:
+    """A CUDA stream beside training's, so that the two overlap. On other devices, work is done at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._memory = HostMemory()
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def staging(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """Host memory for uint8 pictures that `upload` can copy without waiting."""
+        if self._stream is None:
+            return self._memory.empty(shape, torch.uint8)
+        return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self.device.type == "cpu":
+            return self._memory.empty(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._stream is None:
+            return tensor.to(self.device)
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def record_event(self) -> Event:
+        """An event that follows all the work queued so far."""
+        return None if self._stream is None else self._stream.record_event()
+
+    def hand_over(self, tensors: Iterable[torch.Tensor], events: Iterable[Event]) -> None:
+        """Make the caller's stream wait for the events, and keep the memory until that stream is done."""
+        if self._stream is None:
+            return
+        training = torch.cuda.current_stream(self.device)
+        for event in events:
+            training.wait_event(event)
+        for tensor in tensors:
+            tensor.record_stream(training)
+
+    def free_spare_memory(self) -> None:
+        self._memory = HostMemory()
