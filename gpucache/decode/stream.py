@@ -1,7 +1,7 @@
 """The loader's side of a device: where its work is queued, and how results reach the training stream."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +19,20 @@ class SideStream:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._memory = HostMemory()
 
-    def active(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+    def bind_thread(self) -> None:
+        """A new thread starts on GPU 0, and any call that goes by the current device opens a context there."""
+        if self._stream is not None:
+            torch.cuda.set_device(self.device)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        # Leaving a stream selects the device that was current before, and CUDA 12 then opens a context on it.
+        # The device's own guard goes back without doing so.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
 
     def staging(self, shape: tuple[int, ...]) -> torch.Tensor:
         """Host memory for uint8 pictures that `upload` can copy without waiting."""

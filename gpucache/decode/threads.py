@@ -37,6 +37,7 @@ class Threads:
 
     def prepare_thread(self) -> None:
         """Call it first on any new thread that works for the loader."""
+        self.stream.bind_thread()
         _keep_torch_serial()
 
     def shutdown(self) -> None:

@@ -1,10 +1,45 @@
 """The side stream and the threads that work on it."""
 
+import threading
+
 import pytest
 import torch
 
 from gpucache import GpuCachedLoader
-from tests.support.data import build, save_picture
+from gpucache.decode.stream import SideStream
+from tests.support.data import build, python, save_picture
+
+
+def test_every_thread_that_uses_the_stream_is_first_bound_to_its_device(
+    visualglm_cache, backend, monkeypatch
+):
+    bound, users, active = set(), set(), SideStream.active
+
+    def note_use(stream):
+        users.add(threading.current_thread())
+        return active(stream)
+
+    loader = GpuCachedLoader(visualglm_cache, batch_size=4, backend=backend, device="cpu")
+    monkeypatch.setattr(SideStream, "bind_thread", lambda _: bound.add(threading.current_thread()))
+    monkeypatch.setattr(SideStream, "active", note_use)
+    list(loader)
+    assert len(users) >= 2  # the reader and a decoder
+    assert users <= bound
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("with_images", [True, False])
+def test_a_rank_opens_no_context_on_another_ranks_gpu(visualglm_cache, tmp_path, backend, with_images):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    cache = visualglm_cache if with_images else build(tmp_path, [{"prompt": "p", "response": "r"}] * 8)
+    script = f"""
+import gpucache, torch
+with gpucache.GpuCachedLoader({str(cache)!r}, batch_size=4, device="cuda:1", backend={backend!r}) as loader:
+    list(loader)
+print([torch._C._cuda_hasPrimaryContext(card) for card in (0, 1)])
+"""
+    assert python("-c", script).stdout.splitlines()[-1] == "[False, True]"
 
 
 @pytest.mark.cuda
