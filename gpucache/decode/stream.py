@@ -1,6 +1,7 @@
 """The loader's side of a device: where its work is queued, and how results reach the training stream."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _stream_of(device) if device.type == "cuda" else None
         self._memory = HostMemory()
 
     def bind_thread(self) -> None:
@@ -66,3 +67,9 @@ class SideStream:
 
     def free_spare_memory(self) -> None:
         self._memory = HostMemory()
+
+
+@functools.cache
+def _stream_of(device: torch.device) -> "torch.cuda.Stream":
+    """All loaders share it: torch reuses memory only on the stream that it was first used on."""
+    return torch.cuda.Stream(device)

@@ -61,3 +61,14 @@ def test_batches_survive_a_busy_training_stream(tmp_path, backend):
             copies.append(batch["image"].clone())
     torch.cuda.synchronize()
     assert all((copy.cpu() - each).abs().mean() < 0.02 for copy, each in zip(copies, expected, strict=True))
+
+
+@pytest.mark.cuda
+def test_a_new_loader_for_each_evaluation_strands_no_memory(visualglm_cache, backend):
+    reserved = []
+    for _evaluation in range(8):
+        with GpuCachedLoader(visualglm_cache, batch_size=26, backend=backend, num_threads=1) as loader:
+            assert sum(len(batch["image"]) for batch in loader) == 26
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[1]
