@@ -47,7 +47,8 @@ class SideStream:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._stream is None:
+        # Only host memory can be pinned, and a trainer may have moved the tensor already.
+        if self._stream is None or not tensor.is_cpu:
             return tensor.to(self.device)
         return tensor.pin_memory().to(self.device, non_blocking=True)
 

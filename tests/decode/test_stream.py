@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from gpucache import GpuCachedLoader
+from gpucache import CachedDataset, Collator, Decoder, GpuCachedLoader
 from gpucache.decode.stream import SideStream
 from tests.support.data import build, python, save_picture
 
@@ -72,3 +72,13 @@ def test_a_new_loader_for_each_evaluation_strands_no_memory(visualglm_cache, bac
         torch.cuda.synchronize()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] == reserved[1]
+
+
+@pytest.mark.cuda
+def test_a_collated_batch_may_have_been_moved_to_the_gpu(visualglm_cache, backend):
+    dataset = CachedDataset(visualglm_cache)
+    collated = Collator(dataset)([dataset[0], dataset[1]])
+    moved = {key: value.cuda() if torch.is_tensor(value) else value for key, value in collated.items()}
+    decoder = Decoder(dataset, backend=backend)
+    torch.testing.assert_close(dict(decoder(moved)), dict(decoder(collated)))
+    decoder.close()
