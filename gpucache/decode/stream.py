@@ -21,7 +21,7 @@ class SideStream:
         self._memory = HostMemory()
 
     def bind_thread(self) -> None:
-        """A new thread starts on GPU 0, and any call that goes by the current device opens a context there."""
+        """A new thread starts on GPU 0, and any call that goes by the current device opens a context."""
         if self._stream is not None:
             torch.cuda.set_device(self.device)
 
@@ -30,7 +30,7 @@ class SideStream:
         if self._stream is None:
             yield
             return
-        # Leaving a stream selects the device that was current before, and CUDA 12 then opens a context on it.
+        # Leaving a stream selects the device that was current before, and CUDA 12 opens a context on it.
         # The device's own guard goes back without doing so.
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield

@@ -1,10 +1,14 @@
 """LLaVA-1.5: the short edge is resized, the centre is cropped, and every image has the same tokens."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpucache.recipes.geometry import Geometry, Pixels, Resize
+from gpucache.recipes.recipe import Segment
 from gpucache.recipes.template import TrainOn
 from gpucache.recipes.vision_chat import VisionChat, colour_settings, edge
 
@@ -63,3 +67,12 @@ class Llava(VisionChat):
         return Geometry(
             (Resize(self.crop_height, self.crop_width, box),), ((self.image_id, self.image_tokens),)
         )
+
+    def packed_batch(self, rows: Sequence[Sequence[Segment]], length: int) -> dict[str, Any]:
+        """A step's packs end to end, as a batch of one.
+
+        Under FlashAttention, several need their boundaries as arguments, which LLaVA also hands to CLIP.
+        """
+        packs = [super(Llava, self).packed_batch([row], length) for row in rows]
+        arrays = ("input_ids", "labels", "position_ids")
+        return {**packs[0], **{key: np.concatenate([pack[key] for pack in packs], axis=1) for key in arrays}}

@@ -7,6 +7,7 @@ from gpucache import CachedDataset, GpuCachedLoader, OptionError
 from gpucache.recipes.chat import PACKABLE
 from tests.support import models
 from tests.support.data import build, chat_rows
+from tests.support.flash_attention import use_flash_attention
 from tests.support.stock import conversations
 
 VISION = {
@@ -20,22 +21,24 @@ TEXT = sorted(PACKABLE - {*VISION.values(), "smolvlm"})
 
 
 @torch.no_grad()
-def worst_difference(model, cache, spoil=lambda batch: batch, **options):
+def worst_difference(model, cache, spoil=lambda batch: batch, before_batches=lambda: None, **options):
     """Between each sample's logits in its batch, and its logits alone."""
     dataset, worst = CachedDataset(cache), 0.0
     alone = [
         model(**batch).logits[0]
         for batch in GpuCachedLoader(cache, batch_size=1, shuffle=False, device="cpu")
     ]
-    for batch in GpuCachedLoader(cache, batch_size=2, device="cpu", **options):
-        logits, row, start = model(**spoil(batch)).logits, 0, 0
+    before_batches()
+    for batch in GpuCachedLoader(cache, **{"batch_size": 2, "device": "cpu", **options}):
+        logits, start = model(**spoil(batch)).logits.flatten(0, 1), 0
         for sample in batch.sample_ids:
             ids, labels = (torch.from_numpy(dataset[sample][key]) for key in ("input_ids", "labels"))
-            if not torch.equal(batch["input_ids"][row, start : start + len(ids)], ids):
-                row, start = row + 1, 0
+            while not torch.equal(batch["input_ids"].flatten()[start : start + len(ids)], ids):
+                start += 1  # past padding and dummies
+                assert start < len(logits)
             own = slice(start, start + len(ids))
-            assert batch["labels"][row, own].tolist() == [-100, *labels[1:].tolist()]
-            worst, start = max(worst, (logits[row, own] - alone[sample][: len(ids)]).abs().max()), own.stop
+            assert batch["labels"].flatten()[own].tolist() == [-100, *labels[1:].tolist()]
+            worst, start = max(worst, (logits[own] - alone[sample][: len(ids)]).abs().max()), own.stop
     return worst
 
 
@@ -52,6 +55,17 @@ def test_packed_logits_equal_unpacked_on_vision_models(tmp_path, family):
         < 1e-3
         < worst_difference(model, cache, with_a_mask, **options)
     )
+
+
+@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("packs", [1, 2])
+def test_packed_logits_equal_unpacked_under_flash_attention(tmp_path, monkeypatch, family, packs):
+    cache = build(tmp_path, conversations(tmp_path, 6, seed=0, sizes=[]), model=models.processor(family))
+    model, options = models.model(family), {"pack": True, "max_length": 500, "batch_size": packs}
+    difference = worst_difference(
+        model, cache, before_batches=lambda: use_flash_attention(model, monkeypatch), **options
+    )
+    assert difference < 1e-3
 
 
 @pytest.mark.parametrize("model_type", TEXT)
