@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -41,6 +42,17 @@ def from_hub():
             unavailable("CI", f"the hub cannot be reached for {name}: {error}")
 
     return load
+
+
+@pytest.fixture(params=["cpu", "dali", "cpu as on Arm"])
+def pixel_backend(request, monkeypatch):
+    """Every way in which pixels are made."""
+    if request.param == "cpu as on Arm":
+        monkeypatch.setitem(sys.modules, "cykooz_resizer", None)  # so it can be neither found nor imported
+        return "cpu"
+    if request.param == "dali":
+        pytest.importorskip("nvidia.dali")
+    return request.param
 
 
 @pytest.fixture(params=["cpu", "dali"])

@@ -12,16 +12,12 @@ from torchvision.transforms import functional
 
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import upright_picture
+from gpucache.decode.resizers import PILLOW_FILTERS
 from gpucache.loading.collator import Collator
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.decoder import Decoder
 from gpucache.recipes.geometry import Geometry, Pixels
 
-_FILTERS = {
-    "bilinear": Image.Resampling.BILINEAR,
-    "bicubic": Image.Resampling.BICUBIC,
-    "lanczos": Image.Resampling.LANCZOS,
-}
 Sample = list[tuple[Path, bool, Geometry]]  # each image's file, whether it needs turning, and its geometry
 
 
@@ -30,7 +26,7 @@ def pillow_views(picture: Image.Image, geometry: Geometry, pixels: Pixels) -> li
     steps = []
     for height, width, (top, left, bottom, right) in geometry.resizes:
         tall, wide = round(height / (bottom - top)), round(width / (right - left))
-        picture = picture.resize((wide, tall), _FILTERS[pixels.filter])
+        picture = picture.resize((wide, tall), PILLOW_FILTERS[pixels.filter])
         if (tall, wide) != (height, width):
             x, y = round(left * wide), round(top * tall)
             picture = picture.crop((x, y, x + width, y + height))

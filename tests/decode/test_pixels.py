@@ -41,9 +41,9 @@ def ordinary_files():
     return files + [encoded(PHOTO, orientation=orientation) for orientation in range(10)]
 
 
-def test_pixels_are_within_tolerance_in_every_size_and_orientation(tmp_path, backend):
+def test_pixels_are_within_tolerance_in_every_size_and_orientation(tmp_path, pixel_backend):
     files = ordinary_files()
-    found = errors(cache_of(tmp_path, files), files, backend)
+    found = errors(cache_of(tmp_path, files), files, pixel_backend)
     assert np.mean(found) <= 0.5
     assert max(found) <= 1.0
 
@@ -56,17 +56,17 @@ def test_pixels_on_a_gpu_are_within_tolerance(tmp_path, backend):
     assert max(found) <= (3.0 if backend == "dali" else 1.0)
 
 
-def test_sharp_edges_match_whichever_axis_pillow_resizes_first(tmp_path, backend):
+def test_sharp_edges_match_whichever_axis_pillow_resizes_first(tmp_path, pixel_backend):
     pages = [page_of_text(size) for size in ((300, 200), (200, 300), (150, 150))]
     files = [encoded(page, "PNG", orientation) for page in pages for orientation in (1, 6)]
     large = page_of_text((1401, 1501))  # a photograph of this size is reduced while it is decoded
     files.append(encoded(large, quality=50))
     large.paste("white", (0, 400, 1401, 1501))
     files.append(encoded(large, quality=50))
-    assert max(errors(cache_of(tmp_path, files), files, backend)) <= 1.0
+    assert max(errors(cache_of(tmp_path, files), files, pixel_backend)) <= 1.0
 
 
-def test_ordinary_files_are_stored_byte_for_byte(tmp_path, backend):
+def test_ordinary_files_are_stored_byte_for_byte(tmp_path, pixel_backend):
     files = [
         encoded(PHOTO),
         encoded(PHOTO.convert("L")),
@@ -78,10 +78,10 @@ def test_ordinary_files_are_stored_byte_for_byte(tmp_path, backend):
     ]
     cache = cache_of(tmp_path, files)
     assert [images[0] for *_, images in contents(cache)] == files
-    assert max(errors(cache, files, backend)) <= 1.0
+    assert max(errors(cache, files, pixel_backend)) <= 1.0
 
 
-def test_other_formats_give_the_colours_that_pillow_gives(tmp_path, backend):
+def test_other_formats_give_the_colours_that_pillow_gives(tmp_path, pixel_backend):
     cmyk, plain = encoded(PHOTO.convert("CMYK")), encoded(PHOTO)
     transform = cmyk.index(b"Adobe") + 11
     files = [
@@ -96,10 +96,10 @@ def test_other_formats_give_the_colours_that_pillow_gives(tmp_path, backend):
         encoded(PHOTO.convert("P"), "PNG"),
         encoded(PHOTO.convert("1"), "PNG"),
     ]
-    assert max(errors(cache_of(tmp_path, files), files, backend)) <= 1.0
+    assert max(errors(cache_of(tmp_path, files), files, pixel_backend)) <= 1.0
 
 
-def test_transparency_goes_on_white_and_16_bits_are_scaled(tmp_path, backend):
+def test_transparency_goes_on_white_and_16_bits_are_scaled(tmp_path, pixel_backend):
     ink = page_of_text((120, 90), "L").point(lambda level: 255 * (level < 128))
     black = Image.new("L", ink.size, 0)
     palette = ink.point(lambda level: level // 255).convert("P")
@@ -112,28 +112,29 @@ def test_transparency_goes_on_white_and_16_bits_are_scaled(tmp_path, backend):
         encoded(Image.fromarray(ramp), "PNG"),
     ]
     expected = [ink.point(lambda level: 255 - level)] * 3 + [Image.fromarray((ramp // 257).astype(np.uint8))]
-    assert max(errors(cache_of(tmp_path, files), expected, backend)) <= 1.0
+    assert max(errors(cache_of(tmp_path, files), expected, pixel_backend)) <= 1.0
 
 
-def test_degenerate_sizes_and_bulky_metadata_train(tmp_path, backend):
+def test_degenerate_sizes_and_bulky_metadata_train(tmp_path, pixel_backend):
     pictures = [picture(*size) for size in [(1, 1), (1, 300), (9, 2048), (198, 24)]]
     text = PngImagePlugin.PngInfo()
     text.add_text("workflow", "x" * 2_000_000, zip=True)
     files = [*(encoded(each, "PNG") for each in pictures), encoded(PHOTO, "PNG", pnginfo=text)]
-    assert max(errors(cache_of(tmp_path, files), [*pictures, PHOTO], backend)) <= 1.0
+    assert max(errors(cache_of(tmp_path, files), [*pictures, PHOTO], pixel_backend)) <= 1.0
 
 
-def test_exif_can_be_ignored(tmp_path, backend):
+def test_exif_can_be_ignored(tmp_path, pixel_backend):
     file = encoded(PHOTO, orientation=6)
     assert (
-        errors(cache_of(tmp_path, [file], exif="ignore"), [Image.open(io.BytesIO(file))], backend)[0] <= 1.0
+        errors(cache_of(tmp_path, [file], exif="ignore"), [Image.open(io.BytesIO(file))], pixel_backend)[0]
+        <= 1.0
     )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_is_float32_rounded_once(visualglm_cache, backend, dtype):
+def test_half_precision_is_float32_rounded_once(visualglm_cache, pixel_backend, dtype):
     whole, half = (
-        next(iter(GpuCachedLoader(visualglm_cache, batch_size=9, backend=backend, dtype=each)))["image"]
+        next(iter(GpuCachedLoader(visualglm_cache, batch_size=9, backend=pixel_backend, dtype=each)))["image"]
         for each in (torch.float32, dtype)
     )
     assert torch.equal(half, whole.to(dtype))
@@ -178,14 +179,14 @@ def test_heic_is_read_with_its_decoder_and_names_the_extra_without(tmp_path, mon
     assert "`heic`" in rejections(cache_of(tmp_path, files, out="without", max_rejected=1))[0]["reason"]
 
 
-def test_fit_stores_no_more_than_the_model_uses_within_its_tolerance(tmp_path, backend):
+def test_fit_stores_no_more_than_the_model_uses_within_its_tolerance(tmp_path, pixel_backend):
     files = [
         *ordinary_files(),
         encoded(picture(500, 700), orientation=6),
         encoded(page_of_text((600, 500)), "PNG"),
     ]
     cache = cache_of(tmp_path, files, store="fit")
-    found = errors(cache, files, backend)
+    found = errors(cache, files, pixel_backend)
     assert np.mean(found) <= 2.0
     assert max(found) <= 3.5
     stored = [images[0] for *_, images in contents(cache)]

@@ -48,10 +48,10 @@ def compare_with_stock(folder, processor, rows, /, **options):
 
 
 @pytest.mark.parametrize(("family", "settings"), SETTINGS)
-def test_batches_equal_the_stock_processors(tmp_path, family, settings, backend):
+def test_batches_equal_the_stock_processors(tmp_path, family, settings, pixel_backend):
     processor, rows = models.processor(family, **settings), conversations(tmp_path, 16, seed=len(family))
     build(tmp_path, rows, model=processor, max_rejected=0)
-    errors = compare_with_stock(tmp_path, processor, rows, backend=backend)
+    errors = compare_with_stock(tmp_path, processor, rows, backend=pixel_backend)
     assert np.mean(errors) <= 0.5
     assert max(errors) <= 1.0
 
