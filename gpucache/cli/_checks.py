@@ -1,8 +1,6 @@
 """What `gpucache doctor` looks at."""
 
 import itertools
-import re
-import subprocess
 import tempfile
 import time
 import warnings
@@ -21,6 +19,7 @@ from gpucache.decode.backends import dali_install
 from gpucache.decode.backends.checked import GPU_TOLERANCE
 from gpucache.decode.backends.dali_graph import has_hardware_decoder
 from gpucache.decode.backends.table import installed_backends
+from gpucache.decode.driver import driver_cuda, why_the_gpu_is_unused
 from gpucache.errors import GpuCacheError
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.loader import GpuCachedLoader
@@ -39,7 +38,7 @@ class Check(NamedTuple):
 
 
 def check_stack() -> Iterator[Check]:
-    driver = _driver_cuda()
+    driver = driver_cuda()
     if driver:
         yield Check("ok", "driver", f"supports CUDA {driver[0]}.{driver[1]}")
     else:
@@ -47,8 +46,8 @@ def check_stack() -> Iterator[Check]:
     build = f"{torch.__version__}, built for " + (
         f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
     )
-    if driver and not torch.cuda.is_available():
-        yield Check("failed", "torch", f"{build}, cannot use the GPU: {torch_install_command(driver)}")
+    if cause := why_the_gpu_is_unused():
+        yield Check("failed", "torch", f"{torch.__version__} cannot use the GPU: {cause}")
     else:
         yield Check("ok", "torch", build)
     yield _check_dali()
@@ -62,20 +61,6 @@ def check_stack() -> Iterator[Check]:
         yield Check(
             "missing", "hardware decoder", f"{torch.cuda.get_device_name()} has none; CUDA kernels decode"
         )
-
-
-def torch_install_command(driver: tuple[int, int]) -> str:
-    build = "cu130" if driver >= (13, 0) else "cu126" if driver >= (12, 0) else "cu118"
-    return f"pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{build}"
-
-
-def _driver_cuda() -> tuple[int, int] | None:
-    try:
-        output = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
-    match = re.search(r"CUDA[A-Z ]* Version: *(\d+)\.(\d+)", output)
-    return (int(match[1]), int(match[2])) if match else None
 
 
 def _check_dali() -> Check:

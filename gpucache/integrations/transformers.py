@@ -15,6 +15,7 @@ import transformers.trainer
 from torch.utils.data import RandomSampler, SequentialSampler
 from transformers import Trainer
 
+from gpucache.decode.devices import warn_of_an_unused_gpu
 from gpucache.errors import OptionError
 from gpucache.integrations.accelerate import gather_for_metrics
 from gpucache.loading.batch import Batch
@@ -251,6 +252,8 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 raise OptionError(
                     f"{kind}_size above 1 is not supported: every rank is given samples of its own."
                 )
+        if self.args.device.type == "cpu" and not self.args.use_cpu:
+            warn_of_an_unused_gpu(to_silence="Set use_cpu=True")
         decoding = {name: value for name, value in self._loader_options.items() if name in _DECODING_OPTIONS}
         ranks = {"rank": self.args.process_index, "world_size": self.args.world_size}
         return GpuCachedLoader(dataset, device=self.args.device, **ranks, **decoding, **options)

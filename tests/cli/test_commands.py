@@ -168,17 +168,10 @@ def test_doctor_decodes_on_each_backend_and_recommends(visualglm_cache, run, bac
     assert "Recommended: backend=" in report
 
 
-def test_doctor_gives_the_install_commands(run, monkeypatch):
-    from gpucache.cli._checks import torch_install_command
-
+def test_doctor_names_the_dali_that_suits_torch(run, monkeypatch):
     monkeypatch.setattr("gpucache.decode.backends.dali_install.missing", lambda: "DALI")
     monkeypatch.setattr("torch.version.cuda", "11.8")
     assert "pip install nvidia-dali-cuda110" in run("doctor")
-    assert [torch_install_command(driver)[-5:] for driver in [(11, 8), (12, 4), (13, 1)]] == [
-        "cu118",
-        "cu126",
-        "cu130",
-    ]
 
 
 @pytest.mark.slow

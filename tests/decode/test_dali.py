@@ -14,6 +14,7 @@ from gpucache.decode.backends import dali, dali_graph, dali_install
 from gpucache.decode.backends.dali_graph import Chain, Tuning
 from gpucache.decode.backends.dali_memory import MOST_IMAGES_PER_CALL
 from gpucache.decode.jobs import NO_SAMPLE
+from tests.support import models
 from tests.support.data import ROOT, build, encoded, levels, picture, save_picture, visualglm_rows
 
 nvidia_dali = pytest.importorskip("nvidia.dali")
@@ -115,9 +116,6 @@ def test_dali_goes_on_after_a_batch_that_it_cannot_decode(visualglm_cache, monke
 
 
 def test_the_pipeline_is_built_once_and_not_before_the_first_batch(tmp_path, builds):
-    models = pytest.importorskip("tests.support.models", exc_type=ImportError)
-    if not hasattr(models.hf, "Idefics3ImageProcessorPil"):
-        pytest.skip("needs transformers 5")
     # Two resizes for the small picture, and three for the large one.
     names = [save_picture(tmp_path / f"{edge}.jpg", edge, edge + 30) for edge in (40, 300)]
     rows = [{"image": name, "prompt": "p", "response": "r"} for name in names * 2]

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import unittest
 
 import torch
 import transformers as hf
@@ -76,8 +77,14 @@ def tokenizer(extra=(), chat_template=CHATML, adds_bos=False):
     )
 
 
+def _require_transformers_5():
+    if int(hf.__version__.split(".")[0]) < 5:
+        raise unittest.SkipTest("the tiny models are made from the classes of transformers 5")
+
+
 def processor(family, **images):
     """With the Pillow backend, which is the reference."""
+    _require_transformers_5()
     if family.startswith("qwen"):
         kind = {
             "qwen2": hf.Qwen2VLProcessor,
@@ -130,6 +137,7 @@ TEXT = {
 
 
 def text_model(model_type="llama", **settings):
+    _require_transformers_5()
     torch.manual_seed(0)
     return hf.AutoModelForCausalLM.from_config(
         hf.AutoConfig.for_model(model_type, **{**TEXT, **settings})
