@@ -15,6 +15,7 @@ import transformers.trainer
 from torch.utils.data import RandomSampler, SequentialSampler
 from transformers import Trainer
 
+from gpucache._versions import require_transformers
 from gpucache.decode.devices import warn_of_an_unused_gpu
 from gpucache.errors import OptionError
 from gpucache.integrations.accelerate import gather_for_metrics
@@ -83,6 +84,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def __init__(
         self, *arguments: Any, loader_options: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
+        require_transformers("CachedTrainer", OptionError)
         self._loader_options = dict(loader_options or {})
         if unknown := self._loader_options.keys() - _ORDER_OPTIONS - _DECODING_OPTIONS:
             raise OptionError(f"{sorted(unknown)} belong in the training arguments or in the CachedDataset.")
@@ -205,7 +207,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if self._evaluated is not None:
             return None  # each rank's own mean, which `prediction_step` weights
-        if self.args.average_tokens_across_devices:
+        if self._averages_over_ranks:
             batch_samples = [
                 {"labels": torch.full_like(each["labels"], IGNORE)}
                 if getattr(each, "loss_weight", 1) == 0
@@ -217,8 +219,12 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _weighted_loss(self, compute_loss: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         loss, weight = compute_loss(*arguments, **options), self._loss_weight
         # Where Trainer has divided by all ranks' tokens itself, only a rank's repeated row is left to cancel.
-        counted = options.get("num_items_in_batch") is not None and self.args.average_tokens_across_devices
+        counted = options.get("num_items_in_batch") is not None and self._averages_over_ranks
         return loss if weight is None or (counted and weight) else loss * weight
+
+    @property
+    def _averages_over_ranks(self) -> bool:
+        return getattr(self.args, "average_tokens_across_devices", False)
 
     def _sampling(self) -> dict[str, bool]:
         strategy = getattr(self.args, "train_sampling_strategy", None)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gpucache._numbers import Ints
+from gpucache._versions import require_transformers
 from gpucache.errors import OptionError, RowError
 from gpucache.recipes.recipe import (
     IGNORE,
@@ -71,8 +71,7 @@ class Chat(Recipe):
 
     def require_packable(self) -> None:
         require_packable_model(self.model_type)
-        if _transformers_major() < 5:
-            raise OptionError("pack=True needs transformers 5 or later, to keep packed samples apart.")
+        require_transformers("pack=True", OptionError)
 
     def packed_batch(self, rows: Sequence[Sequence[Segment]], length: int) -> dict[str, Any]:
         """With no mask and no cache, transformers reads each restart of the positions as a boundary."""
@@ -107,10 +106,3 @@ def require_packable_model(model_type: str | None) -> None:
             f"pack=True is refused for {model_type} models, which are not known to keep packed samples "
             "apart. Use group_by_length=True."
         )
-
-
-def _transformers_major() -> float:
-    try:
-        return int(metadata.version("transformers").split(".")[0])
-    except metadata.PackageNotFoundError:
-        return float("inf")  # the model is the user's own

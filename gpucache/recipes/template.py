@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from gpucache._versions import require_transformers
 from gpucache.errors import ModelError, RowError
 from gpucache.recipes.recipe import Tokens
 from gpucache.sources.example import Example, Turn
@@ -40,6 +41,7 @@ class TemplateEncoder:
     def __init__(
         self, processor: Any, train_on: TrainOn, *, image_id: int | None = None, reserved: Sequence[str] = ()
     ) -> None:
+        require_transformers("The recipe chat", ModelError)
         self._processor = processor
         self._tokenizer = tokenizer_of(processor)
         self._typed = self._tokenizer is not processor
