@@ -6,9 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from gpucache._versions import transformers_release, transformers_version
 from gpucache.errors import ModelError, OptionError
 from gpucache.recipes.byte_tokenizer import ByteTokenizer
 from gpucache.recipes.vision_chat import edge
+
+# Later versions ask a tokenizer for its vocabulary before ChatGLM-6B's has loaded it.
+_NEWEST_FOR_CHATGLM = (4, 33)
 
 
 def is_name(model: Any) -> bool:
@@ -34,14 +38,33 @@ def load_processor(model: Any, *, trust_remote_code: bool = False) -> Any:
                 return processor
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers and the hub raise many kinds
-        remedy = (
-            "Pass --trust-remote-code if you trust it"
-            if re.search("trust_remote_code|Tokenizer class .* does not exist", str(error))
-            else "Check the name or the folder"
-        )
+        remedy = _remedy(name, error)
         raise ModelError(
             f"The model {name} cannot be loaded. {remedy}.\n{type(error).__name__}: {error}"
         ) from error
+
+
+def _remedy(name: str, error: Exception) -> str:
+    remedies = []
+    if re.search("trust_remote_code|Tokenizer class .* does not exist", str(error)):
+        remedies.append("Pass --trust-remote-code if you trust it")
+    if transformers_version() > _NEWEST_FOR_CHATGLM and _tokenizer_class(name) == "ChatGLMTokenizer":
+        remedies.append(
+            f"ChatGLM-6B's tokenizer needs transformers 4.33 or older, and this is {transformers_release()}: "
+            "run `pip install transformers==4.33.3`, or use the image of `make docker-run STACK=visualglm`"
+        )
+    return ". ".join(remedies) or "Check the name or the folder"
+
+
+def _tokenizer_class(name: str) -> str | None:
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    try:
+        # A failed load has already fetched this file, if it can be had.
+        tokenizer_class: str | None = get_tokenizer_config(name, local_files_only=True).get("tokenizer_class")
+    except (OSError, ValueError):
+        return None
+    return tokenizer_class
 
 
 def _holds_only_a_tokenizer(name: str) -> bool:

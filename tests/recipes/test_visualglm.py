@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from gpucache import GpuCachedLoader, ModelError, OptionError
+from gpucache._versions import transformers_version
 from gpucache.recipes.byte_tokenizer import ByteTokenizer
-from tests.support.data import build, rejections, save_picture
+from tests.support.data import build, contents, rejections, save_picture
 from tests.support.visualglm import GlmLikeTokenizer, reference_tokens
 
 
@@ -94,16 +95,44 @@ class ChatGLMTokenizer(PreTrainedTokenizer):
 """
 
 
-def test_a_tokenizer_in_remote_code_runs_only_when_trusted(tmp_path):
-    import transformers
+# As in ChatGLM-6B's, the vocabulary exists only after the base class has been initialised.
+LATE_VOCABULARY = """
+    def __init__(self, **options):
+        super().__init__(**{**options, "pad_token": "\\x03", "bos_token": "\\x04", "eos_token": "\\x05"})
+        self.pieces = 128
 
-    folder = tmp_path / "glm"
+    def get_vocab(self):
+        return {chr(number): number for number in range(self.pieces)}
+"""
+
+
+def remote_tokenizer(folder, code):
     folder.mkdir()
-    (folder / "tokenization_glm.py").write_text(REMOTE_TOKENIZER)
+    (folder / "tokenization_glm.py").write_text(code)
     mapping = {"AutoTokenizer": ["tokenization_glm.ChatGLMTokenizer", None]}
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"tokenizer_class": "ChatGLMTokenizer", "auto_map": mapping})
     )
+    return folder
+
+
+def test_chatglms_tokenizer_loads_on_its_own_stack_and_names_the_cause_on_a_newer_one(tmp_path):
+    options = {"model": remote_tokenizer(tmp_path / "late", REMOTE_TOKENIZER + LATE_VOCABULARY)}
+    rows = rows_of_every_length(tmp_path)[:2]
+    if transformers_version() <= (4, 33):
+        assert len(contents(build(tmp_path, rows, trust_remote_code=True, **options))) == 2
+        return
+    with pytest.raises(ModelError, match=r"needs transformers 4\.33 or older.*STACK=visualglm") as raised:
+        build(tmp_path, rows, trust_remote_code=True, **options)
+    assert "Check the name" not in str(raised.value)
+    with pytest.raises(ModelError, match="Check the name"):
+        build(tmp_path, rows, model=tmp_path / "absent")
+
+
+def test_a_tokenizer_in_remote_code_runs_only_when_trusted(tmp_path):
+    import transformers
+
+    folder = remote_tokenizer(tmp_path / "glm", REMOTE_TOKENIZER)
     rows = rows_of_every_length(tmp_path)[::7]
     with pytest.raises(ModelError, match="--trust-remote-code"):
         build(tmp_path, rows, model=folder)
