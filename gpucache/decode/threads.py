@@ -35,11 +35,6 @@ class Threads:
         """For work that is not thread-safe: it has one thread, and keeps its order."""
         return self._pool("serial", 1).submit(self._run, work, *arguments)
 
-    def prepare_thread(self) -> None:
-        """Call it first on any new thread that works for the loader."""
-        self.stream.bind_thread()
-        _keep_torch_serial()
-
     def shutdown(self) -> None:
         """Drop queued work, and wait for the threads to end."""
         pools, self._pools = self._pools, {}
@@ -52,13 +47,20 @@ class Threads:
             self._pools = {}
             self._process = os.getpid()
         if name not in self._pools:
-            self._pools[name] = ThreadPoolExecutor(count, f"gpucache-{name}", self.prepare_thread)
+            # The threads must not refer to `self`, or a decoder that is dropped would keep them for good.
+            self._pools[name] = ThreadPoolExecutor(count, f"gpucache-{name}", prepare_thread, (self.stream,))
         return self._pools[name]
 
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Queued:
         with self.stream.active():
             value = work(*arguments)
             return Queued(self.stream.record_event(), value)
+
+
+def prepare_thread(stream: SideStream) -> None:
+    """Call it first on any new thread that works for the loader."""
+    stream.bind_thread()
+    _keep_torch_serial()
 
 
 def _keep_torch_serial() -> None:

@@ -1,5 +1,6 @@
 """`GpuCachedLoader`: the plan, the dataset, the collator and the decoder, run ahead of the training step."""
 
+import functools
 import itertools
 import os
 import time
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from gpucache._numbers import Ints
+from gpucache.decode.threads import prepare_thread
 from gpucache.errors import OptionError, require_integers
 from gpucache.loading.batch import Batch
 from gpucache.loading.collator import Collator
@@ -151,7 +153,9 @@ class GpuCachedLoader:
             self._position = self._plan.start(self.epoch)
         self._resuming = False
         own = self._pass = Prefetcher(
-            self._prepare(self._position), self._prefetch, self._decoder._threads.prepare_thread
+            self._prepare(self._position),
+            self._prefetch,
+            functools.partial(prepare_thread, self._decoder._stream),
         )
         try:
             asked, first = time.perf_counter(), True

@@ -27,6 +27,18 @@ def test_every_thread_that_uses_the_stream_is_first_bound_to_its_device(
     assert users <= bound
 
 
+def test_a_decoder_that_is_dropped_unclosed_leaves_no_thread(visualglm_cache, backend):
+    dataset, before = CachedDataset(visualglm_cache), set(threading.enumerate())
+    decoder = Decoder(dataset, backend=backend, device="cpu")
+    decoder(Collator(dataset)([dataset[0]]))
+    started = set(threading.enumerate()) - before
+    del decoder
+    for thread in started:
+        thread.join(10)
+    assert started
+    assert not any(thread.is_alive() for thread in started)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("with_images", [True, False])
 def test_a_rank_opens_no_context_on_another_ranks_gpu(visualglm_cache, tmp_path, backend, with_images):
