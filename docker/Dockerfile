@@ -1,9 +1,12 @@
 # Python 3.11, torch 2.7.1 and torchvision 0.22.1: the last releases for CUDA 11.8.
-FROM pytorch/pytorch:2.7.1-cuda11.8-cudnn9-runtime
+# VisualGLM's stack takes `devel`, because DeepSpeed and SwissArmyTransformer compile their optimisers on first use.
+ARG BASE=runtime
+FROM pytorch/pytorch:2.7.1-cuda11.8-cudnn9-${BASE}
 
+ARG PINS=docker/requirements.txt
 WORKDIR /opt/gpucache
-COPY docker/requirements.txt docker/
-RUN pip install --no-cache-dir --requirement docker/requirements.txt
+COPY ${PINS} pins.txt
+RUN pip install --no-cache-dir --requirement pins.txt
 COPY . .
 RUN pip install --no-cache-dir --no-deps . \
     && useradd --create-home --uid 1000 trainer \
