@@ -43,3 +43,13 @@ def test_an_installed_copy_builds_and_trains(checkout, tmp_path, requirement):
     python(site / "bin" / "gpucache", "build", "rows.csv", "--out", "cache", "--model", "bytes", **options)
     python(site / "bin" / "gpucache", "show", "cache", "--html", "page.html", **options)
     assert "pong" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("machine", ["aarch64", "x86_64"])
+def test_linux_installs_from_wheels_alone(checkout, machine):
+    pytest.importorskip("uv")
+    target = ["--python-platform", f"{machine}-manylinux_2_28", "--python-version", "3.11"]
+    options = ["--extra", "cuda13", "--only-binary", ":all:", "--system-certs"]
+    pins = python("-m", "uv", "pip", "compile", checkout / "pyproject.toml", *target, *options).stdout
+    assert "nvidia-dali-cuda130==" in pins
+    assert ("cykooz-resizer==" in pins) == (machine == "x86_64")

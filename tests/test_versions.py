@@ -34,7 +34,7 @@ def test_a_chat_template(tmp_path):
     tokenizer = models.tokenizer()
     with works_or_names_its_version("The recipe chat"):
         ((ids, labels, _),) = contents(
-            build(tmp_path, [{"prompt": "a cat", "response": "red"}], model=tokenizer)
+            build(tmp_path, [{"prompt": "a cat", "response": "red"}], model=tokenizer, recipe="chat")
         )
         assert tokenizer.decode(ids).endswith("a cat<|im_end|>\n<|im_start|>assistant\nred<|im_end|>\n")
         assert tokenizer.decode([label for label in labels if label != -100]) == "red<|im_end|>\n"
