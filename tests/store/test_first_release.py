@@ -1,0 +1,186 @@
+"""Caches and positions that commit 18cd7d4 made, against what that commit gave for them.
+
+The archives are never recorded again. `tests/support/release.py` says what is in them.
+"""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpucache import GpuCachedLoader, ModelError
+from gpucache._versions import transformers_version
+from gpucache.builder.worker import Worker
+from gpucache.cli import main
+from tests.support import models
+from tests.support.release import (
+    FACTORY_COMMAND,
+    FACTORY_KINDS,
+    KINDS,
+    POSITIONS,
+    build_from_python,
+    build_kind,
+    factory_loaders,
+    long_loader,
+    model_options,
+    run_loader,
+)
+
+BYTES_KINDS = [name for name, kind in KINDS.items() if kind.build["model"] == "bytes"]
+
+
+@pytest.fixture(params=KINDS)
+def name(request):
+    if request.param not in BYTES_KINDS and transformers_version() < (5, 3):
+        pytest.skip("its model was saved by a newer transformers")
+    return request.param
+
+
+@pytest.fixture
+def rows_built(monkeypatch):
+    counts, call = [], Worker.__call__
+    monkeypatch.setattr(
+        Worker, "__call__", lambda self, chunk: counts.append(len(chunk)) or call(self, chunk)
+    )
+    return counts
+
+
+def assert_same_run(ours, recorded):
+    assert ours["state"] == recorded["state"]
+    assert len(ours["batches"]) == len(recorded["batches"])
+    for batch, expected in zip(ours["batches"], recorded["batches"], strict=True):
+        assert batch.keys() == expected.keys()
+        for key, value in expected.items():
+            if isinstance(value, dict) and "float" in value["dtype"]:
+                assert {**batch[key], "values": None} == {**value, "values": None}
+                # About a level, because Pillow's versions resize in different orders and we follow suit.
+                assert np.abs(np.subtract(batch[key]["values"], value["values"])).mean() < 0.02, key
+            else:
+                assert batch[key] == value, key
+
+
+def manifest_of(cache):
+    return json.loads(Path(cache, "manifest.json").read_text())
+
+
+def test_a_cache_gives_the_recorded_batches_and_accepts_its_processor(release, name):
+    recorded = release("caches")
+    for options, run in zip(KINDS[name].loaders, recorded[name], strict=True):
+        if transformers_version() >= (5, 0) or not options.get("pack"):
+            assert_same_run(run_loader(f"caches/{name}", **model_options(name), **options), run)
+
+
+def test_a_cache_refuses_another_processor(release, name):
+    release("caches")
+    other = {**model_options(name), "processor": models.tokenizer(["<new>", "<newer>"])}
+    if KINDS[name].build["model"] == "text":
+        other["processor"] = "bytes"
+    with pytest.raises(ModelError, match="vocabulary"):
+        GpuCachedLoader(f"caches/{name}", batch_size=1, **other)
+
+
+def test_every_command_reads_a_cache(release, name):
+    release("caches")
+    limit = ["--max-length", "16"] if name == "text" else []
+    for command in (["verify", "--decode"], ["info", *limit], ["show", *limit]):
+        assert main([*command, f"caches/{name}"]) == 0
+
+
+def test_a_cache_is_found_up_to_date(release, name, rows_built, capsys):
+    release("caches")
+    before = manifest_of(f"caches/{name}")
+    after = manifest_of(build_kind(name))  # the files have moved, so this compares their content
+    assert rows_built == []
+    for key in (
+        "identity",
+        "settings",
+        "policies",
+        "tokenizer",
+        "record_shards",
+        "image_shards",
+        "safe_length",
+    ):
+        assert after[key] == before[key], key
+    build_kind(name, quiet=False)
+    assert "up to date" in capsys.readouterr().out
+
+
+def test_a_cache_whose_source_has_not_moved_is_up_to_date_at_once(release, capsys):
+    release("caches")
+    build_from_python()
+    assert "up to date" in capsys.readouterr().out
+
+
+def test_a_cache_can_be_extended(release, name, rows_built):
+    recorded = release("caches")
+    cache = build_kind(name, rows=None)
+    assert rows_built == [3]
+    ours = run_loader(cache, **model_options(name), **KINDS[name].loaders[0])
+    assert_same_run(ours, recorded[f"{name}, extended"])
+
+
+def test_a_new_build_of_the_same_data_is_the_same_cache(release, name):
+    """So a position that was saved with the old one resumes with it."""
+    release("caches")
+    old, new = manifest_of(f"caches/{name}"), manifest_of(build_kind(name, out="new"))
+    for key in (
+        "identity",
+        "recipe",
+        "settings",
+        "policies",
+        "tokenizer",
+        "samples",
+        "tokens",
+        "safe_length",
+    ):
+        assert new[key] == old[key], key
+    assert new["notes"].keys() == old["notes"].keys()
+
+
+@pytest.mark.parametrize("way", POSITIONS)
+def test_a_position_beyond_the_first_window_resumes(release, way):
+    recorded = release("caches")[f"position, {way}"]
+    loader = long_loader(POSITIONS[way][0])
+    loader.load_state_dict(recorded["state"])
+    assert [batch.sample_ids for batch in itertools.islice(loader, 2)] == recorded["following"]
+
+
+@pytest.mark.parametrize("kind", FACTORY_KINDS)
+def test_a_llamafactory_cache_gives_the_recorded_batches(release, kind):
+    if transformers_version() < (5, 3):
+        pytest.skip("its model was saved by a newer transformers")
+    recorded = release("llamafactory", kind)[kind]
+    (cache,) = Path("caches").glob("*/")
+    for options, run in zip(factory_loaders(kind), recorded["runs"], strict=True):
+        assert_same_run(run_loader(cache, **options), run)
+
+
+@pytest.mark.parametrize("kind", FACTORY_KINDS)
+def test_llamafactory_finds_its_cache_again_and_extends_it(release, kind, rows_built, monkeypatch, capsys):
+    datasets = pytest.importorskip("gpucache.integrations.llamafactory.datasets", exc_type=ImportError)
+    family, dataset, _ = FACTORY_KINDS[kind]
+    recorded = release("llamafactory", kind)[kind]
+    (models.text_model() if family == "text" else models.model(family)).save_pretrained("model")
+    (cache,) = Path("caches").glob("*/")
+    before = manifest_of(cache)
+    # The cache's name follows from the dataset's folder, among other things.
+    digest = datasets.digest
+    monkeypatch.setattr(datasets, "digest", lambda key: digest([recorded["folder"], *key[1:]]))
+    monkeypatch.setenv("GPUCACHE_ROOT", "restored afterwards")
+    command = [*FACTORY_COMMAND, "overwrite_cache=false", "preprocessing_num_workers=1"]
+
+    assert main(command) == 0
+    assert rows_built == []
+    assert manifest_of(cache)["identity"] == before["identity"]
+    capsys.readouterr()
+    assert main(command) == 0
+    assert "up to date" in capsys.readouterr().out
+
+    shutil.copy("all.jsonl", f"{dataset}.jsonl")
+    assert main(command) == 0
+    assert rows_built == [3]
+    assert manifest_of(cache)["samples"] == before["samples"] + 3
+    assert list(Path("caches").glob("*/")) == [cache]
