@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from gpucache.builder.coordinator import run_build
-from gpucache.builder.options import ImagePolicy, Job
+from gpucache.builder.job import ImagePolicy, Job
 from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.recipes.chat import Chat
 from gpucache.recipes.processors import is_name, load_processor, model_config, with_overrides

@@ -14,16 +14,22 @@ from pathlib import Path
 from tqdm import tqdm
 
 from gpucache._text import human_bytes, printable
-from gpucache.builder.assembly import Assembly
-from gpucache.builder.chunks import Chunker
-from gpucache.builder.executors import Executor, open_executor
-from gpucache.builder.media import MediaFinder
-from gpucache.builder.options import Job
-from gpucache.builder.reuse import EarlierWork, is_current, require_same_settings, source_stamps, stale
+from gpucache.builder.job import Job
+from gpucache.builder.publish.assembly import Assembly
+from gpucache.builder.read.chunks import Chunker
+from gpucache.builder.read.media import MediaFinder
+from gpucache.builder.reuse.earlier_work import (
+    EarlierWork,
+    is_current,
+    require_same_settings,
+    source_stamps,
+    stale,
+)
 from gpucache.builder.scratch import Scratch
-from gpucache.builder.selfcheck import check_first_chunk
 from gpucache.builder.summary import summary
-from gpucache.builder.worker import Worker
+from gpucache.builder.tokens.selfcheck import check_first_chunk
+from gpucache.builder.workers.executors import Executor, open_executor
+from gpucache.builder.workers.worker import Worker
 from gpucache.errors import CacheError, DataError
 from gpucache.recipes.fingerprint import essential, fingerprint
 from gpucache.sources.reader import Entry, progress

@@ -12,7 +12,7 @@ import msgpack
 import numpy as np
 import xxhash
 
-from gpucache.builder.chunks import Origin
+from gpucache.builder.read.chunks import Origin
 from gpucache.store.files import NAME, File, damaged, new_path, open_inside, seal
 from gpucache.store.index import TABLES
 from gpucache.store.table import Rows

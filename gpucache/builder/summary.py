@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from gpucache._text import human_bytes, printable
-from gpucache.builder.worker import FIT_BYTES, RAW_BYTES
+from gpucache.builder.workers.worker import FIT_BYTES, RAW_BYTES
 from gpucache.recipes.registry import is_built_in
 from gpucache.recipes.stock import Stock
 from gpucache.store.manifest import REJECTED, Manifest

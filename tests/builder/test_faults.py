@@ -12,7 +12,7 @@ from tests.support.faults import finish, kill_and_resume, start_build
 
 # Row 60 stops its worker in its tracks while the file `gate` exists.
 GATED = """
-import os, time, gpucache.builder.worker as worker
+import os, time, gpucache.builder.workers.worker as worker
 call = worker.Worker.__call__
 def gated(self, chunk):
     while chunk.first_row == 56 and os.path.exists({gate!r}):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from gpucache import CachedDataset, CacheError, DataError, StaleCacheError
-from gpucache.builder.worker import Worker
+from gpucache.builder.workers.worker import Worker
 from gpucache.store.manifest import read_manifest
 from tests.support.data import answers, build, contents, save_picture, visualglm_rows, write_jsonl
 from tests.support.visualglm import GlmLikeTokenizer
@@ -17,7 +17,7 @@ from tests.support.visualglm import GlmLikeTokenizer
 def built(monkeypatch):
     """The rows of each chunk that a worker is given, in chunks of four."""
     call, chunks = Worker.__call__, []
-    monkeypatch.setattr("gpucache.builder.chunks._ROWS", (4, 4))
+    monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (4, 4))
     monkeypatch.setattr(
         Worker, "__call__", lambda self, chunk: chunks.append(len(chunk)) or call(self, chunk)
     )

@@ -175,7 +175,7 @@ def test_heic_is_read_with_its_decoder_and_names_the_extra_without(tmp_path, mon
     pytest.importorskip("pillow_heif").register_heif_opener()
     files = [encoded(PHOTO, "HEIF"), encoded(PHOTO)]
     assert max(errors(cache_of(tmp_path, files), files, "cpu")) <= 1.0
-    monkeypatch.setattr("gpucache.builder.images._formats", lambda: ["JPEG"])
+    monkeypatch.setattr("gpucache.builder.images.check._formats", lambda: ["JPEG"])
     assert "`heic`" in rejections(cache_of(tmp_path, files, out="without", max_rejected=1))[0]["reason"]
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from gpucache import GpuCachedLoader, ModelError
 from gpucache._versions import transformers_version
-from gpucache.builder.worker import Worker
+from gpucache.builder.workers.worker import Worker
 from gpucache.cli import main
 from tests.support import models
 from tests.support.release import (

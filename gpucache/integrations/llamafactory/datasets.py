@@ -15,7 +15,7 @@ from llamafactory.data.converter import get_dataset_converter
 from llamafactory.data.parser import get_dataset_list
 
 from gpucache.builder.coordinator import run_build
-from gpucache.builder.options import ImagePolicy, Job
+from gpucache.builder.job import ImagePolicy, Job
 from gpucache.errors import OptionError, RowError, StaleCacheError
 from gpucache.integrations.llamafactory.encoder import encoder_settings, make_recipe
 from gpucache.loading.dataset import CachedDataset

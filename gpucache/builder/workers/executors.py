@@ -12,9 +12,9 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
 
 from gpucache._host import usable_cpus
-from gpucache.builder.chunks import Chunk
-from gpucache.builder.options import Job
-from gpucache.builder.worker import Worker
+from gpucache.builder.job import Job
+from gpucache.builder.read.chunks import Chunk
+from gpucache.builder.workers.worker import Worker
 from gpucache.errors import CacheError
 from gpucache.store.files import File
 
@@ -30,7 +30,7 @@ class Executor(NamedTuple):
 
 def open_executor(job: Job, worker: Worker) -> contextlib.AbstractContextManager[Executor]:
     if job.ray_address is not None:
-        from gpucache.builder.ray_executor import on_ray
+        from gpucache.builder.workers.ray_executor import on_ray
 
         return on_ray(job, worker)
     workers = job.workers or min(usable_cpus(), _MOST_DEFAULT_WORKERS)

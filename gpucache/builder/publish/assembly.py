@@ -11,12 +11,12 @@ import msgpack
 import numpy as np
 import xxhash
 
-from gpucache.builder.chunks import origin_of
-from gpucache.builder.groups import Groups
-from gpucache.builder.options import Job
+from gpucache.builder.job import Job
 from gpucache.builder.parts import Part, read_part
+from gpucache.builder.publish.groups import Groups
+from gpucache.builder.read.chunks import origin_of
 from gpucache.builder.scratch import Scratch
-from gpucache.builder.vocabulary import spellings
+from gpucache.builder.tokens.vocabulary import spellings
 from gpucache.errors import RowError
 from gpucache.recipes.fingerprint import essential, fingerprint
 from gpucache.store.files import File, new_path, seal

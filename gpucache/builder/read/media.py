@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from gpucache.builder.options import Job
+from gpucache.builder.job import Job
 from gpucache.errors import RowError
 from gpucache.sources.example import ImageRef
 from gpucache.sources.storage import Stat, Storage, is_url, local_stat

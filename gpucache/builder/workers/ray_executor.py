@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from gpucache.builder.chunks import Chunk
-from gpucache.builder.executors import Executor, worker_died
-from gpucache.builder.options import Job
-from gpucache.builder.worker import Worker
+from gpucache.builder.job import Job
+from gpucache.builder.read.chunks import Chunk
+from gpucache.builder.workers.executors import Executor, worker_died
+from gpucache.builder.workers.worker import Worker
 from gpucache.errors import CacheError, OptionError
 from gpucache.store.files import File
 from gpucache.store.manifest import MARKER

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from gpucache.builder import fit
-from gpucache.builder.chunks import Chunk, origin_of
-from gpucache.builder.images import Stored, check_image
-from gpucache.builder.media import MISSING, UNREADABLE, Found, unreadable
-from gpucache.builder.options import Job
+from gpucache.builder.images import fit
+from gpucache.builder.images.check import Stored, check_image
+from gpucache.builder.job import Job
 from gpucache.builder.overlap import MOST_IN_FLIGHT, Overlapper
 from gpucache.builder.parts import Part, Stamp, write_part
+from gpucache.builder.read.chunks import Chunk, origin_of
+from gpucache.builder.read.media import MISSING, UNREADABLE, Found, unreadable
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.errors import RowError
 from gpucache.recipes.recipe import Recipe, Tokens

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from gpucache.builder.chunks import Chunk, origin_of
-from gpucache.builder.images import Stored, check_image
-from gpucache.builder.options import Job
-from gpucache.builder.worker import encode
+from gpucache.builder.images.check import Stored, check_image
+from gpucache.builder.job import Job
+from gpucache.builder.read.chunks import Chunk, origin_of
+from gpucache.builder.workers.worker import encode
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import upright_picture
 from gpucache.errors import DataError, ModelError, RowError

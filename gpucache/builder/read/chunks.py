@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import msgpack
 import xxhash
 
-from gpucache.builder.media import MISSING, Found, MediaFinder
 from gpucache.builder.overlap import Overlapper
+from gpucache.builder.read.media import MISSING, Found, MediaFinder
 from gpucache.builder.scratch import Scratch
 from gpucache.errors import DataError, RowError
 from gpucache.sources.example import Example

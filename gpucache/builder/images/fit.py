@@ -7,7 +7,7 @@ import simplejpeg
 from PIL import Image
 
 from gpucache._numbers import Bytes
-from gpucache.builder.images import Stored, encode_png
+from gpucache.builder.images.check import Stored, encode_png
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage
 from gpucache.recipes.geometry import Geometry, Resize

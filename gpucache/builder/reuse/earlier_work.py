@@ -7,11 +7,11 @@ from typing import Any
 
 import xxhash
 
-from gpucache.builder.chunks import Chunk, origin_of
-from gpucache.builder.media import Found
-from gpucache.builder.options import Job
+from gpucache.builder.job import Job
 from gpucache.builder.overlap import Overlapper
 from gpucache.builder.parts import Part, Stamp, parts_by_first_row, read_part, write_part
+from gpucache.builder.read.chunks import Chunk, origin_of
+from gpucache.builder.read.media import Found
 from gpucache.errors import CacheError, StaleCacheError
 from gpucache.recipes.fingerprint import setting_differences, tokenizer_differences
 from gpucache.sources.source import Source

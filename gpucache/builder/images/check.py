@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
 
-from gpucache.builder import jpeg
-from gpucache.builder.options import ImagePolicy
+from gpucache.builder.images import jpeg
+from gpucache.builder.job import ImagePolicy
 from gpucache.errors import RowError
 
 # Not every format that Pillow knows: EPS, for one, is decoded by running a program.

@@ -1,0 +1,1 @@
+"""Step 1, on the coordinator: rows become chunks, and their images are found and numbered."""
