@@ -1,6 +1,6 @@
 """The array types and the arithmetic that every layer shares."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,3 +19,8 @@ def ceil_div(dividend: Whole, divisor: int) -> Whole:
 
 def clamp(value: int, least: int, most: int) -> int:
     return max(least, min(value, most))
+
+
+def starts_of(lengths: NDArray[np.integer[Any]]) -> Ints:
+    """Where each piece begins, when pieces of these lengths lie end to end."""
+    return np.asarray(lengths.cumsum(dtype=np.int64) - lengths)

@@ -21,7 +21,7 @@ from gpucache.recipes.stock import Stock
 from gpucache.recipes.template import TrainOn, tokenizer_of
 from gpucache.sources.discover import Data, open_sources
 from gpucache.sources.example import Example
-from gpucache.sources.reader import Entry, read_by_schema
+from gpucache.sources.reader import ReadRow, read_by_schema
 from gpucache.sources.schemas import FIELDS
 from gpucache.sources.source import ReadOptions
 from gpucache.sources.storage import is_url
@@ -95,7 +95,7 @@ def build_cache(
         max_images=max_images,
     )
     sources = open_sources(data, reading, fingerprint)
-    schema, entries = _peek_schema(read_by_schema(sources), maps_img="img" in (columns or {}))
+    schema, rows = _peek_schema(read_by_schema(sources), maps_img="img" in (columns or {}))
     overrides = json.loads(json.dumps(dict(processor_options or {})))
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
@@ -113,7 +113,7 @@ def build_cache(
         model=os.fspath(model) if is_name(model) else _name_of(chosen),
         recipe=chosen,
         images=policy,
-        processor_options=overrides,
+        recipe_options=overrides,
         storage_options=reading.storage_options,
         media_dir=None if media_dir is None else _absolute(os.fspath(media_dir)),
         allow_urls=allow_urls,
@@ -123,23 +123,23 @@ def build_cache(
         overwrite=overwrite,
         quiet=quiet,
     )
-    run_build(job, sources, entries)
+    run_build(job, sources, rows)
     return job.out
 
 
-def _peek_schema(entries: Iterator[Entry], *, maps_img: bool) -> tuple[str, Iterator[Entry]]:
+def _peek_schema(rows: Iterator[ReadRow], *, maps_img: bool) -> tuple[str, Iterator[ReadRow]]:
     """The first schema that has images or turns; failing that, the commoner of "pair" and "text"."""
     seen, plain = [], collections.Counter[str]()
-    for entry in itertools.islice(entries, _ROWS_PEEKED):
-        seen.append(entry)
-        if isinstance(example := entry.example, Example):
+    for row in itertools.islice(rows, _ROWS_PEEKED):
+        seen.append(row)
+        if isinstance(example := row.example, Example):
             schema = example.schema
             if schema == "pair" and (example.images or len(example.turns) > 2):
                 schema = "visualglm" if maps_img else "messages"
             if schema not in ("pair", "text"):
-                return schema, itertools.chain(seen, entries)
+                return schema, itertools.chain(seen, rows)
             plain[schema] += 1
-    return max(plain, key=plain.__getitem__, default="messages"), itertools.chain(seen, entries)
+    return max(plain, key=plain.__getitem__, default="messages"), itertools.chain(seen, rows)
 
 
 def _built_in_recipe(

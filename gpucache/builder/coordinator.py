@@ -1,6 +1,5 @@
 """Runs a build: owns the folder, reads the rows, hands out chunks, and publishes the result."""
 
-import collections
 import contextlib
 import dataclasses
 import os
@@ -13,50 +12,45 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from gpucache._text import human_bytes, printable
+from gpucache._text import human_bytes
 from gpucache.builder.job import Job
 from gpucache.builder.publish.assembly import Assembly
+from gpucache.builder.publish.manifest import make_manifest
+from gpucache.builder.publish.rejections import require_few_rejections
 from gpucache.builder.read.chunks import Chunker
 from gpucache.builder.read.media import MediaFinder
-from gpucache.builder.reuse.earlier_work import (
-    EarlierWork,
-    is_current,
-    require_same_settings,
-    source_stamps,
-    stale,
-)
+from gpucache.builder.reuse.earlier_work import EarlierWork
+from gpucache.builder.reuse.freshness import is_current, require_same_settings, stale
 from gpucache.builder.scratch import Scratch
 from gpucache.builder.summary import summary
 from gpucache.builder.tokens.selfcheck import check_first_chunk
-from gpucache.builder.workers.executors import Executor, open_executor
-from gpucache.builder.workers.worker import Worker
-from gpucache.errors import CacheError, DataError
-from gpucache.recipes.fingerprint import essential, fingerprint
-from gpucache.sources.reader import Entry, progress
+from gpucache.builder.workers.executors import open_executor
+from gpucache.builder.workers.worker import Executor, Worker
+from gpucache.errors import CacheError
+from gpucache.sources.reader import ReadRow, progress
 from gpucache.sources.source import Source
 from gpucache.store.files import File, new_path, open_checked
 from gpucache.store.folder import owning, publish, sweep
-from gpucache.store.manifest import MANIFEST, REJECTED, Manifest, digest, read_manifest
-
-_REASONS_SHOWN = 5
-_KEYS_SHOWN = 12
+from gpucache.store.manifest import MANIFEST, REJECTED, Manifest, read_manifest
 
 
-def run_build(job: Job, sources: Sequence[Source], entries: Iterator[Entry]) -> Manifest:
-    began, before = time.monotonic(), _version(job.out)
+def run_build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow]) -> Manifest:
+    began = time.monotonic()
+    version_before = _manifest_version(job.out)
     try:
         with owning(job.out):
             # When every rank builds at once, what the first has just written is not overwritten by the next.
-            just_built = _version(job.out) != before
+            just_built = _manifest_version(job.out) != version_before
             if just_built:
                 job = dataclasses.replace(job, overwrite=False)
             old = _published(job)
             if old and not job.overwrite and _up_to_date(job, old, sources, just_built=just_built):
-                _require_few_rejections(job, old, {}, job.out / REJECTED)
-                sweep(job.out, {file.name for file in old.files()})
-                headline, manifest = f"{job.out} is up to date.", old
+                require_few_rejections(old, job.max_rejected, first_reasons={}, listed_in=job.out / REJECTED)
+                sweep(job.out, keep={file.name for file in old.files()})
+                manifest = old
+                headline = f"{job.out} is up to date."
             else:
-                manifest = _build(job, sources, entries, old)
+                manifest = _build(job, sources, rows, old)
                 headline = f"Built {job.out} in {time.monotonic() - began:.1f} s."
     except (OSError, sqlite3.Error) as error:
         raise _cannot_write(job.out, error) from error
@@ -65,11 +59,73 @@ def run_build(job: Job, sources: Sequence[Source], entries: Iterator[Entry]) -> 
     return manifest
 
 
-def _version(folder: Path) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
+def _build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow], old: Manifest | None) -> Manifest:
+    provenance = job.provenance()
+    earlier = EarlierWork(job, provenance.digest(), old, resume=all(source.repeatable for source in sources))
+    draft = new_path(job.out, "draft", "tmp")
+    with contextlib.ExitStack() as stack:
+        with open_executor(job, Worker(job, provenance.digest())) as executor:
+            # Opened after the workers have been forked, and kept after they have ended.
+            scratch = stack.enter_context(contextlib.closing(Scratch(job.out)))
+            parts = _build_parts(job, sources, Chunker(rows, MediaFinder(job), scratch), earlier, executor)
+        assembly = Assembly(job.out, scratch, parts)
+        assembly.run(rejected=draft)
+    manifest = make_manifest(job, provenance, assembly, sources, extended=None if job.overwrite else old)
+
+    # If this build fails, an old cache keeps its own list.
+    rejected = draft.replace(job.out / ("rejected.new.jsonl" if old else REJECTED))
+    require_few_rejections(
+        manifest, job.max_rejected, first_reasons=assembly.first_reasons, listed_in=rejected
+    )
+    rejected.replace(job.out / REJECTED)
+    publish(job.out, manifest)
+    return manifest
+
+
+def _build_parts(
+    job: Job, sources: Sequence[Source], chunker: Chunker, earlier: EarlierWork, executor: Executor
+) -> list[File]:
+    parts: dict[int, File] = {}  # by first row
+    running: dict[Future[File], range] = {}  # the rows of each
+    checked = False
+    with tqdm(desc="Building", unit=" rows", smoothing=0.1, disable=job.quiet) as bar:
+
+        def collect(most_running: int) -> None:
+            while len(running) > most_running:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    rows = running.pop(future)
+                    parts[rows.start] = future.result()
+                    bar.update(len(rows))
+
+        while True:
+            candidates = earlier.load_candidates(chunker.rows)
+            chunk = chunker.take(len(candidates[0].part) if candidates else None)
+            # The empty chunk at the end is compared too: a published part there means that rows were deleted.
+            reused = earlier.reuse(chunk, candidates)
+            if not chunk:
+                break
+            if share := progress(sources):
+                bar.total = max(chunker.rows, round(chunker.rows / share))
+            if reused is not None:
+                parts[chunk.first_row] = reused
+                bar.update(len(chunk))
+                continue
+            if not checked:
+                check_first_chunk(job, chunk)
+                checked = True
+            running[executor.submit(chunk)] = range(chunk.first_row, chunker.rows)
+            collect(most_running=executor.workers)
+        bar.total = chunker.rows
+        collect(most_running=0)
+    return [parts[first_row] for first_row in sorted(parts)]
+
+
+def _manifest_version(folder: Path) -> tuple[int, int] | None:
+    try:
         status = os.stat(folder / MANIFEST)
-        return status.st_ino, status.st_mtime_ns
-    return None
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _published(job: Job) -> Manifest | None:
@@ -80,9 +136,8 @@ def _published(job: Job) -> Manifest | None:
     except CacheError:
         if not job.overwrite:
             raise
-        sweep(
-            job.out, set()
-        )  # nothing tells its parts from an unfinished build's, and they may be damaged too
+        # Nothing tells its parts from an unfinished build's, and they may be damaged too.
+        sweep(job.out, keep=set())
         return None
 
 
@@ -91,96 +146,11 @@ def _up_to_date(job: Job, old: Manifest, sources: Sequence[Source], *, just_buil
     for file in old.files():
         open_checked(job.out, file).close()
     require_same_settings(job, old)
-    if not all(source.repeatable for source in sources):
-        if just_built:
-            return True
-        raise stale(job, "rows from Python are recognised only by a fingerprint=, and none was given")
-    return is_current(job, old, sources)
-
-
-def _build(job: Job, sources: Sequence[Source], entries: Iterator[Entry], old: Manifest | None) -> Manifest:
-    recipe = job.recipe
-    settings = digest(
-        [recipe.name, essential(recipe.settings()), fingerprint(recipe.processor), job.policies()]
-    )
-    earlier = EarlierWork(job, settings, old, resume=all(source.repeatable for source in sources))
-    rejected = new_path(job.out, "draft", "tmp")
-    with contextlib.ExitStack() as stack:
-        with open_executor(job, Worker(job, settings)) as executor:
-            scratch = stack.enter_context(contextlib.closing(Scratch(job.out)))
-            parts = _build_parts(job, sources, Chunker(entries, MediaFinder(job), scratch), earlier, executor)
-        assembly = Assembly(job, scratch, parts)
-        manifest = assembly.run(source_stamps(job, sources), rejected, None if job.overwrite else old)
-    manifest = dataclasses.replace(manifest, notes={**manifest.notes, **_ignored_key_notes(sources)})
-    listed = job.out / ("rejected.new.jsonl" if old else REJECTED)
-    rejected.replace(listed)
-    _require_few_rejections(job, manifest, assembly.first_reasons, listed)
-    listed.replace(job.out / REJECTED)
-    publish(job.out, manifest)
-    return manifest
-
-
-def _build_parts(
-    job: Job, sources: Sequence[Source], chunker: Chunker, earlier: EarlierWork, executor: Executor
-) -> list[File]:
-    parts: dict[int, File] = {}
-    running: dict[Future[File], tuple[int, int]] = {}
-    checked = False
-    with tqdm(desc="Building", unit=" rows", smoothing=0.1, disable=job.quiet) as bar:
-
-        def collect(most_running: int) -> None:
-            while len(running) > most_running:
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    first_row, rows = running.pop(future)
-                    parts[first_row] = future.result()
-                    bar.update(rows)
-
-        while True:
-            chunk = chunker.take(earlier.rows_at(chunker.rows))
-            part = earlier.reuse(chunk)
-            if not chunk:
-                break
-            if share := progress(sources):
-                bar.total = max(chunker.rows, round(chunker.rows / share))
-            if part is not None:
-                parts[chunk.first_row] = part
-                bar.update(len(chunk))
-                continue
-            if not checked:
-                check_first_chunk(job, chunk)
-                checked = True
-            running[executor.submit(chunk)] = chunk.first_row, len(chunk)
-            collect(executor.slots)
-        bar.total = chunker.rows
-        collect(0)
-    return [parts[first_row] for first_row in sorted(parts)]
-
-
-def _ignored_key_notes(sources: Sequence[Source]) -> dict[str, int]:
-    ignored = sum((source.ignored for source in sources), collections.Counter[str]())
-    return {
-        f"rows with the ignored key {key[:60]!r}": count for key, count in ignored.most_common(_KEYS_SHOWN)
-    }
-
-
-def _require_few_rejections(
-    job: Job, manifest: Manifest, first_reasons: dict[str, str], listed: Path
-) -> None:
-    rows = manifest.samples + manifest.rejected
-    if manifest.samples and manifest.rejected / rows <= job.max_rejected:
-        return
-    reasons = [
-        f"  {count:,} {kind}" + (f" (the first: {first_reasons[kind]})" if first_reasons else "")
-        for kind, count in list(manifest.rejections.items())[:_REASONS_SHOWN]
-    ]
-    limit = f", more than --max-rejected {job.max_rejected:g} allows" if manifest.samples else ""
-    remedy = "Fix them" + (", or raise --max-rejected: the work done is reused." if manifest.samples else ".")
-    lines = [
-        f"{manifest.rejected:,} of {rows:,} rows were rejected{limit}:",
-        *reasons,
-        f"All are in {listed}. {remedy}",
-    ]
-    raise DataError(printable("\n".join(lines)))
+    if all(source.repeatable for source in sources):
+        return is_current(job, old, sources)
+    if just_built:
+        return True
+    raise stale(job, "rows from Python are recognised only by a fingerprint=, and none was given")
 
 
 def _cannot_write(folder: Path, error: Exception) -> CacheError:

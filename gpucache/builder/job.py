@@ -1,4 +1,4 @@
-"""How a build treats images, and how it runs."""
+"""A build's job: how it treats images, and how it runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from gpucache.errors import OptionError, require_choice, require_integers
+from gpucache.recipes.fingerprint import fingerprint
 from gpucache.recipes.recipe import Recipe
+from gpucache.store.settings import POLICY_DEFAULTS, Provenance, Settings, stored_policies
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImagePolicy:
     """Recorded in the manifest: changing any of it makes a cache stale."""
 
-    store: str = "raw"
-    exif: str = "apply"
-    max_image_pixels: int = 200_000_000
-    max_image_bytes: int = 256 << 20
+    store: str = POLICY_DEFAULTS["store"]
+    exif: str = POLICY_DEFAULTS["exif"]
+    max_image_pixels: int = POLICY_DEFAULTS["max_image_pixels"]
+    max_image_bytes: int = POLICY_DEFAULTS["max_image_bytes"]
 
     def __post_init__(self) -> None:
         require_choice("store", self.store, ("raw", "fit"))
@@ -31,8 +33,10 @@ class Job:
     out: Path
     model: str
     recipe: Recipe
+    # What the recipe was made with, beyond its own settings: a processor's overrides, or LLaMA-Factory's
+    # options.
+    recipe_options: Mapping[str, Any] = field(default_factory=dict)
     images: ImagePolicy = field(default_factory=ImagePolicy)
-    processor_options: Mapping[str, Any] = field(default_factory=dict)
     storage_options: Mapping[str, Any] = field(default_factory=dict)
     media_dir: str | None = None
     allow_urls: bool = False
@@ -47,6 +51,22 @@ class Job:
         if not 0 <= self.max_rejected <= 1:
             raise OptionError(f"max_rejected is a fraction from 0 to 1, not {self.max_rejected!r}")
 
-    def policies(self) -> dict[str, Any]:
-        fixed = {"transparency": "on white", "sixteen_bit": "scaled", "animation": "first frame"}
-        return {**vars(self.images), **fixed, "processor_options": dict(self.processor_options)}
+    def policies(self) -> Settings:
+        return stored_policies(
+            {
+                "store": self.images.store,
+                "exif": self.images.exif,
+                "max_image_pixels": self.images.max_image_pixels,
+                "max_image_bytes": self.images.max_image_bytes,
+                "processor_options": dict(self.recipe_options),
+            }
+        )
+
+    def provenance(self) -> Provenance:
+        return Provenance(
+            recipe=self.recipe.name,
+            settings=self.recipe.settings(),
+            tokenizer=fingerprint(self.recipe.processor),
+            policies=self.policies(),
+            encoder_version=1,
+        )

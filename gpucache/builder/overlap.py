@@ -32,7 +32,10 @@ class Overlapper:
             idle_before = time.perf_counter() - time.thread_time()
             result = function(item)
             waited = time.perf_counter() - time.thread_time() - idle_before
-            self._slow_calls = self._slow_calls + 1 if waited > _SLOW_SECONDS else 0
+            if waited > _SLOW_SECONDS:
+                self._slow_calls += 1
+            else:
+                self._slow_calls = 0
             yield result
         pool = ThreadPoolExecutor(in_flight, "gpucache-io")
         try:

@@ -26,10 +26,12 @@ class Scratch:
 
     def number(self, key: bytes) -> int:
         """Images are numbered by first appearance."""
-        if self._database.execute("INSERT OR IGNORE INTO numbers VALUES (?, ?)", (key, self.images)).rowcount:
+        inserted = self._database.execute("INSERT OR IGNORE INTO numbers VALUES (?, ?)", (key, self.images))
+        if inserted.rowcount:
             self.images += 1
             return self.images - 1
-        return int(self._database.execute("SELECT number FROM numbers WHERE key = ?", (key,)).fetchone()[0])
+        (number,) = self._database.execute("SELECT number FROM numbers WHERE key = ?", (key,)).fetchone()
+        return int(number)
 
     def note_failure(self, number: int, kind: str, detail: str) -> None:
         encoded = detail.encode("utf-8", "surrogatepass")

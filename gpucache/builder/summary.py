@@ -4,10 +4,9 @@ import shlex
 from pathlib import Path
 
 from gpucache._text import human_bytes, printable
-from gpucache.builder.workers.worker import FIT_BYTES, RAW_BYTES
 from gpucache.recipes.registry import is_built_in
 from gpucache.recipes.stock import Stock
-from gpucache.store.manifest import REJECTED, Manifest
+from gpucache.store.manifest import FITTED_BYTES_NOTE, RAW_BYTES_NOTE, REJECTED, Manifest
 
 _FIT_WORTH_MENTIONING = 4  # times smaller
 
@@ -25,10 +24,10 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
         *(
             f"{count:,} {note}"
             for note, count in manifest.notes.items()
-            if note not in (RAW_BYTES, FIT_BYTES)
+            if note not in (RAW_BYTES_NOTE, FITTED_BYTES_NOTE)
         ),
     ]
-    raw, fitted = manifest.notes.get(RAW_BYTES, 0), manifest.notes.get(FIT_BYTES, 0)
+    raw, fitted = manifest.notes.get(RAW_BYTES_NOTE, 0), manifest.notes.get(FITTED_BYTES_NOTE, 0)
     if manifest.policies["store"] == "raw" and raw > _FIT_WORTH_MENTIONING * fitted:
         lines.append(
             "The pictures are far larger than the model uses: --store fit would keep about "

@@ -61,7 +61,7 @@ def previews(cache: Cache, samples: Samples | None, start: int, count: int) -> I
         origin = record_text(cache.records.read(outline.samples[:1])[0])
         title = (
             f"{'block' if isinstance(samples, Blocks) else 'sample'} {position} "
-            f"({origin['source']}, row {origin['row']}): "
+            f"({origin.source}, row {origin.row}): "
             f"{len(ids):,} tokens, {samples.recipe.count_supervised(item['labels']):,} supervised"
         )
         yield Preview(title, _pieces(ids.tolist(), labels.tolist(), folds, vocabulary), item["images"])

@@ -29,7 +29,6 @@ def run(options: argparse.Namespace) -> None:
     from gpucache.builder.summary import describe
     from gpucache.cli._survey import open_samples, survey
     from gpucache.errors import require_integers
-    from gpucache.store.manifest import FORMAT_VERSION
 
     require_integers(1, batch_size=options.batch_size)
     cache, samples = open_samples(options.cache, {name: getattr(options, name) for name in LIMITS})
@@ -39,17 +38,17 @@ def run(options: argparse.Namespace) -> None:
         recipe, _, family = manifest.recipe.partition("/")
         keys = ("samples", "images", "tokens", "rejected", "rejections", "model", "policies", "notes")
         report = {
-            "format_version": FORMAT_VERSION,
+            "format_version": manifest.format_version,
             **{key: getattr(manifest, key) for key in keys},
             "recipe": recipe,
             "family": family or None,
             "vocab_size": manifest.tokenizer["size"],
-            "bytes": sum(file.size for file in manifest.files()),
+            "bytes": manifest.size,
             **(found.to_json() if found else {}),
         }
         print(json.dumps(report, indent=2))
         return
-    print(printable(f"{options.cache} (format {FORMAT_VERSION})"))
+    print(printable(f"{options.cache} (format {manifest.format_version})"))
     unknown = "Lengths are not known: they depend on a recipe or a processor that is given at load time."
     for line in [*describe(options.cache, manifest), *(found.lines() if found else [unknown])]:
         print(f"  {line}")

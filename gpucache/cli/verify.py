@@ -44,11 +44,11 @@ def _undecodable_images(folder: Path) -> Iterator[str]:
     from gpucache.decode.pictures import open_stored
     from gpucache.store.cache import Cache
     from gpucache.store.index import scan
-    from gpucache.store.table import Rows
+    from gpucache.store.table import Entries
 
     cache = Cache(folder)
 
-    def fault(row: Rows) -> str | None:
+    def fault(row: Entries) -> str | None:
         where = f"{cache.manifest.image_shards[row['shard'][0]].name}, byte {row['offset'][0]:,}"
         try:
             cache.images.read_ahead(row)

@@ -24,7 +24,7 @@ from gpucache.loading.stats import Waits
 from gpucache.plan.state import load_state, save_state
 from gpucache.plan.steps import Plan, Position, Step
 from gpucache.recipes.recipe import Recipe
-from gpucache.store.index import Outline
+from gpucache.store.index import IndexView
 
 # Enough reads in flight to keep a disk or a network busy.
 _GROUP_SAMPLES = 256
@@ -228,11 +228,11 @@ class GpuCachedLoader:
         samples, steps = self.dataset._samples, self._plan.steps(position, self.rank)
         most = max(2, min(_MOST_GROUP_STEPS, _GROUP_SAMPLES // self.batch_size))
 
-        def locate(step: Step) -> tuple[Step, Ints, Outline]:
+        def locate(step: Step) -> tuple[Step, Ints, IndexView]:
             positions = np.concatenate(step.rows)
             return step, positions, samples.locate(positions)
 
-        def collate(step: Step, positions: Ints, outline: Outline) -> tuple[dict[str, Any], Position]:
+        def collate(step: Step, positions: Ints, outline: IndexView) -> tuple[dict[str, Any], Position]:
             items = samples.read(positions, outline)
             return self._collator._collate_step(items, step, packed=self._options["pack"]), step.after
 

@@ -10,7 +10,7 @@ from gpucache.recipes.recipe import Recipe, Segment, Sizes, Tokens
 from gpucache.recipes.stock import Stock
 from gpucache.recipes.text import Text
 from gpucache.store.cache import Cache
-from gpucache.store.index import Outline
+from gpucache.store.index import IndexView
 from gpucache.store.records import record_ids, record_text
 
 Item = dict[str, Any]
@@ -25,19 +25,19 @@ class Samples:
         return len(self.cache.index)
 
     def measure(self, positions: Ints) -> Sizes:
-        return self.recipe.measure(self.cache.index.outline(positions))
+        return self.recipe.measure(self.cache.index.view(positions))
 
     def groups(self, positions: Ints) -> Ints:
         return np.asarray(self.cache.index.samples.take(positions)["group"])
 
-    def locate(self, positions: Ints) -> Outline:
+    def locate(self, positions: Ints) -> IndexView:
         """Where the samples' bytes are. The kernel starts reading them, for a later `read`."""
-        outline = self.cache.index.outline(positions)
+        outline = self.cache.index.view(positions)
         self.cache.records.read_ahead(outline.samples)
         self.cache.images.read_ahead(outline.images)
         return outline
 
-    def read(self, positions: Ints, outline: Outline) -> list[Item]:
+    def read(self, positions: Ints, outline: IndexView) -> list[Item]:
         recipe = self.recipe
         records, contents = self.cache.records.read(outline.samples), self.cache.images.read(outline.images)
         slots, spans = outline.slots["position"].tolist(), outline.spans.tolist()
@@ -58,7 +58,7 @@ class Samples:
                 )  # truncation drops the last
             ]
             if isinstance(recipe, Stock):
-                item["prompt"] = record_text(record)["prompt"]
+                item["prompt"] = record_text(record).prompt
             items.append(item)
             slot, span = own.stop, span + span_count
         return items
@@ -79,7 +79,7 @@ class Blocks(Samples):
     def groups(self, positions: Ints) -> Ints:
         return positions
 
-    def locate(self, positions: Ints) -> Outline:
+    def locate(self, positions: Ints) -> IndexView:
         starts = positions * self.recipe.max_length
         edges = self.cache.index.samples_holding(
             np.concatenate([starts, starts + self.recipe.max_length - 1])
@@ -87,7 +87,7 @@ class Blocks(Samples):
         ranges = [np.arange(first, last + 1) for first, last in edges.reshape(2, -1).T.tolist()]
         return super().locate(np.unique(np.concatenate(ranges)))
 
-    def read(self, positions: Ints, outline: Outline) -> list[Item]:
+    def read(self, positions: Ints, outline: IndexView) -> list[Item]:
         pieces = [record_ids(record) for record in self.cache.records.read(outline.samples)]
         firsts, length = outline.samples["first_token"], self.recipe.max_length
         items = []

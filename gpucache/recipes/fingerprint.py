@@ -8,11 +8,11 @@ from gpucache.recipes.processors import load_processor, with_overrides
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.registry import make_recipe
 from gpucache.recipes.template import tokenizer_of
-from gpucache.store.manifest import Manifest, digest
+from gpucache.store.manifest import Manifest
+from gpucache.store.settings import differences as setting_differences
+from gpucache.store.settings import digest
 
 _PROBES = ("The quick brown fox, 12345 times!", "  Déjà vu\n\n\tNAÏVE café ", "这张图片里有什么？答：猫 🐈")
-# Settings that can differ while the tokens stay right.
-_INCIDENTAL = ("pad_id", "unlabelled_id", "model_type")
 
 
 def fingerprint(processor: Any, size: int | None = None) -> dict[str, Any]:
@@ -42,18 +42,6 @@ def tokenizer_differences(built: Mapping[str, Any], processor: Any, *, templated
     return [name for key, name in names.items() if now.get(key) != built.get(key)]
 
 
-def setting_differences(built: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{name} (was {_brief(built.get(name))}, now {_brief(now.get(name))})"
-        for name in sorted(built.keys() | now.keys())
-        if name not in _INCIDENTAL and built.get(name) != now.get(name)
-    ]
-
-
-def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name not in _INCIDENTAL}
-
-
 def require_same_model(manifest: Manifest, recipe: Recipe, processor: Any, where: str) -> Any:
     """Refuse a processor whose batches would not be the cache's. Returns it with the build's overrides."""
     processor = load_processor(processor)
@@ -70,15 +58,10 @@ def require_same_model(manifest: Manifest, recipe: Recipe, processor: Any, where
         chosen = {
             name: value for name, value in manifest.settings.items() if recipe.settings().get(name) != value
         }
-        differences = setting_differences(manifest.settings, {**theirs.settings(), **chosen})
+        differences = setting_differences(manifest.settings, {**theirs.settings(), **chosen}, {})
     if differences:
         raise ModelError(
             f"{where} was built for {manifest.model}, and the given {type(processor).__name__} differs in "
             f"{'; '.join(differences)}. Rebuild the cache for this model with --overwrite."
         )
     return processor
-
-
-def _brief(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."

@@ -15,7 +15,7 @@ from gpucache._numbers import Ints
 from gpucache.errors import OptionError, RowError, require_integers
 from gpucache.recipes.geometry import Geometry, Pixels
 from gpucache.sources.example import Example
-from gpucache.store.index import Outline
+from gpucache.store.index import IndexView
 
 IGNORE = -100
 _REMEMBERED_SIZES = 1 << 14
@@ -119,7 +119,7 @@ class Recipe:
             self.max_length >= safe_length and dataclasses.replace(self, max_length=built.max_length) == built
         )
 
-    def measure(self, outline: Outline) -> Sizes:
+    def measure(self, outline: IndexView) -> Sizes:
         """How long each sample is and whether it is kept, from the index alone."""
         expanded = Expansion(self, outline)
         limit = self.max_length or np.iinfo(np.int64).max
@@ -136,13 +136,13 @@ class Recipe:
             cut=expanded.length > limit,
         )
 
-    def safe_length(self, outline: Outline) -> int:
+    def safe_length(self, outline: IndexView) -> int:
         """The least `max_length` from which on all of these samples are kept."""
         expanded = Expansion(self, outline)
         first_spans = np.flatnonzero(np.diff(outline.span_owner, prepend=-1))
         return int(max(expanded.slot_end.max(initial=2), expanded.span_start[first_spans].max(initial=0) + 1))
 
-    def notes(self, outline: Outline) -> dict[str, int]:
+    def notes(self, outline: IndexView) -> dict[str, int]:
         """Counts for the build's summary."""
         return {}
 
@@ -199,7 +199,7 @@ class Recipe:
 class Expansion:
     """Where slots and spans lie once every slot has grown to its image's tokens."""
 
-    def __init__(self, recipe: Recipe, outline: Outline) -> None:
+    def __init__(self, recipe: Recipe, outline: IndexView) -> None:
         packed_sizes = outline.images["height"].astype(np.int64) << 32 | outline.images["width"]
         sizes, which = np.unique(packed_sizes, return_inverse=True)
         geometries = [recipe.geometry(size >> 32, size & 0xFFFFFFFF) for size in sizes.tolist()]

@@ -21,7 +21,7 @@ from gpucache.recipes.recipe import (
     single_exchange,
 )
 from gpucache.sources.example import Example
-from gpucache.store.index import Outline
+from gpucache.store.index import IndexView
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Seq2Seq(Recipe):
             raise RowError("empty prompt", "the encoder needs one; fill it in or remove the row")
         return Tokens(ids, spans=[(len(source), len(ids))])
 
-    def measure(self, outline: Outline) -> Sizes:
+    def measure(self, outline: IndexView) -> Sizes:
         source = outline.spans["start"].astype(np.int64)
         target = outline.spans["end"] - source
         length = np.minimum(source, self.max_source_length or source)

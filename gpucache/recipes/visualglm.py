@@ -11,7 +11,7 @@ from gpucache.errors import ModelError, OptionError, RowError
 from gpucache.recipes.geometry import CLIP_MEAN, CLIP_STD, Geometry, Pixels, Resize
 from gpucache.recipes.recipe import IGNORE, Recipe, Segment, Sizes, Tokens, pad_rows, single_exchange
 from gpucache.sources.example import Example
-from gpucache.store.index import Outline
+from gpucache.store.index import IndexView
 
 IMAGE_LENGTH = 32
 _PIXELS = Pixels(key="image", cell=(224, 224), mean=CLIP_MEAN, std=CLIP_STD)
@@ -66,7 +66,7 @@ class VisualGlm(Recipe):
     def image_geometry(self, height: int, width: int) -> Geometry:
         return Geometry((Resize(224, 224),), ((self.pad_id, IMAGE_LENGTH),))
 
-    def measure(self, outline: Outline) -> Sizes:
+    def measure(self, outline: IndexView) -> Sizes:
         target = (outline.spans["end"] - outline.spans["start"]).astype(np.int64)
         supervised = np.minimum(target, self.max_target_length)
         return Sizes(
@@ -78,11 +78,11 @@ class VisualGlm(Recipe):
             cut=(self._source_length(outline) > self.max_source_length) | (target > self.max_target_length),
         )
 
-    def notes(self, outline: Outline) -> dict[str, int]:
+    def notes(self, outline: IndexView) -> dict[str, int]:
         note = f"prompts that lose their closing 答： at max_source_length={self.max_source_length}"
         return {note: int((self._source_length(outline) > self.max_source_length).sum())}
 
-    def _source_length(self, outline: Outline) -> Ints:
+    def _source_length(self, outline: IndexView) -> Ints:
         return outline.spans["start"].astype(np.int64) + IMAGE_LENGTH - 1
 
     def segment(self, tokens: Tokens, geometries: Sequence[Geometry]) -> Segment:

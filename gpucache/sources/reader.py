@@ -1,4 +1,4 @@
-"""All the sources of a build as one stream of numbered entries."""
+"""All the sources of a build as one stream of numbered rows."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,13 +15,13 @@ _ROWS_BEFORE_GIVING_UP = 200
 _MOST_IGNORED_KEYS = 12
 
 
-class Entry(NamedTuple):
+class ReadRow(NamedTuple):
     source: Source
-    row: int  # counted from 1
+    number: int  # counted from 1
     example: Example | RowError
 
 
-def read_by_schema(sources: Sequence[Source]) -> Iterator[Entry]:
+def read_by_schema(sources: Sequence[Source]) -> Iterator[ReadRow]:
     """Also counts the keys that are ignored, and insists that each mapped column exists somewhere."""
     options, found = sources[0].options, set[str]()
 
@@ -36,7 +36,7 @@ def read_by_schema(sources: Sequence[Source]) -> Iterator[Entry]:
                 source.ignored[key] += 1
         return to_example(row, options)
 
-    yield from read_entries(sources, convert)
+    yield from read_rows(sources, convert)
     if absent := [f"{name}={column}" for name, column in options.columns.items() if name not in found]:
         raise DataError(
             f"No row of {sources[0].name}{' or the other files' * (len(sources) > 1)} has the column in "
@@ -45,7 +45,7 @@ def read_by_schema(sources: Sequence[Source]) -> Iterator[Entry]:
         )
 
 
-def read_entries(sources: Sequence[Source], convert: Converter) -> Iterator[Entry]:
+def read_rows(sources: Sequence[Source], convert: Converter) -> Iterator[ReadRow]:
     """Every row, as an example or as the reason why it is none."""
     total = 0
     for source in sources:
@@ -57,7 +57,7 @@ def read_entries(sources: Sequence[Source], convert: Converter) -> Iterator[Entr
                 unknown.append(list(row) if isinstance(row, Mapping) else [])
                 if number == _ROWS_BEFORE_GIVING_UP:
                     break
-            yield Entry(source, number, example)
+            yield ReadRow(source, number, example)
         if unknown and len(unknown) == number:
             raise _unknown_schema(source.name, unknown[0], source.options)
         total += number

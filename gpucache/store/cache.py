@@ -5,12 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import msgpack
-
-from gpucache.store.files import open_checked, read_checked
+from gpucache.store.files import open_checked
 from gpucache.store.index import Index
 from gpucache.store.manifest import Manifest, read_manifest
 from gpucache.store.shard_reader import ShardReader
+from gpucache.store.vocabulary import read_vocabulary
 
 # A bad copy should fail before the first step, but not at the price of a million calls from every rank.
 _FILES_CHECKED_AT_OPEN = 2048
@@ -29,7 +28,7 @@ class Cache:
 
     def vocabulary(self) -> dict[int, bytes]:
         """The text of each token ID that occurs in the cache."""
-        return dict(msgpack.unpackb(read_checked(self.folder, self.manifest.vocabulary)))
+        return read_vocabulary(self.folder, self.manifest.vocabulary)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The manifest travels too, so that a worker cannot open a later build in the same folder.

@@ -6,21 +6,34 @@ import re
 import secrets
 import stat
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
 from gpucache.errors import CacheError
 
-NAME = re.compile(r"[a-z]+(-\d+)?-[0-9a-f]{16}\.[a-z]+")
+NAME = re.compile(r"(?P<kind>[a-z]+)(-(?P<number>\d+))?-[0-9a-f]{16}\.[a-z]+")
+# One call reads at most the device's read-ahead window, which is this by default.
+_READ_AHEAD_BYTES = 128 << 10
 
 
 class File(NamedTuple):
     name: str
     size: int
     checksum: str
+
+
+def file_to_stored(file: File) -> list[Any]:
+    return [file.name, file.size, file.checksum]
+
+
+def file_from_stored(entry: Sequence[Any]) -> File:
+    name, size, checksum = entry
+    if not NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is not the name of a file in the cache's folder")
+    return File(name=name, size=size, checksum=checksum)
 
 
 def new_path(folder: Path, stem: str, suffix: str) -> Path:
@@ -97,7 +110,6 @@ class MappedFile:
     def read_ahead(self, offset: int, size: int) -> None:
         """Have the kernel start reading a range that is needed soon."""
         if hasattr(os, "posix_fadvise"):
-            # One call reads at most the device's read-ahead window, which is 128 KiB by default.
-            for start in range(offset, offset + size, 1 << 17):
-                length = min(1 << 17, offset + size - start)
+            for start in range(offset, offset + size, _READ_AHEAD_BYTES):
+                length = min(_READ_AHEAD_BYTES, offset + size - start)
                 os.posix_fadvise(self._descriptor, start, length, os.POSIX_FADV_WILLNEED)

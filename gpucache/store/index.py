@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Ints, starts_of
 from gpucache.store.files import File, damaged
 from gpucache.store.manifest import MANIFEST
-from gpucache.store.table import Rows, Table
+from gpucache.store.table import Entries, Table
 
+# These types are the files' layout, so no column may be added or moved within a format version.
 _BYTE_RANGE = [("shard", "<u4"), ("size", "<u4"), ("offset", "<i8"), ("checksum", "<u8")]
 SAMPLE = np.dtype(
     [
@@ -38,17 +41,17 @@ IMAGE = np.dtype(
 )
 TABLES = {"samples": SAMPLE, "slots": SLOT, "spans": SPAN, "images": IMAGE}
 
-SCAN_ROWS = 1 << 16
+_SCAN_ENTRIES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Outline:
+class IndexView:
     """All that the index knows of some samples. Slots and spans are listed sample by sample."""
 
-    samples: Rows
-    slots: Rows
-    images: Rows  # one per slot
-    spans: Rows
+    samples: Entries
+    slots: Entries
+    images: Entries  # one for each slot
+    spans: Entries
     slot_owner: Ints  # which of `samples` each slot belongs to
     span_owner: Ints
 
@@ -58,41 +61,58 @@ class Outline:
 
 class Index:
     def __init__(self, folder: Path, tables: dict[str, File]) -> None:
-        self._folder = folder
-        if tables.keys() != TABLES.keys():
+        """Tables that it does not know are left alone."""
+        if not tables.keys() >= TABLES.keys():
             raise damaged(folder / MANIFEST, "does not list the four tables of the index")
-        self.samples, self.slots, self.spans, self.images = (
-            Table(folder, tables[name], dtype) for name, dtype in TABLES.items()
-        )
+        self._folder = folder
+        self.samples = Table(folder, tables["samples"], SAMPLE)
+        self.slots = Table(folder, tables["slots"], SLOT)
+        self.spans = Table(folder, tables["spans"], SPAN)
+        self.images = Table(folder, tables["images"], IMAGE)
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def outline(self, positions: Ints) -> Outline:
-        samples = self.samples.take(positions)
-        slots, slot_owner = self._ragged(self.slots, samples["first_slot"], samples["slots"])
-        spans, span_owner = self._ragged(self.spans, samples["first_span"], samples["spans"])
-        return Outline(samples, slots, self.images.take(slots["image"]), spans, slot_owner, span_owner)
+    def view(self, sample_ids: Ints) -> IndexView:
+        samples = self.samples.take(sample_ids)
+        slots, slot_owner = self._take_stretches(self.slots, samples["first_slot"], samples["slots"])
+        spans, span_owner = self._take_stretches(self.spans, samples["first_span"], samples["spans"])
+        return IndexView(samples, slots, self.images.take(slots["image"]), spans, slot_owner, span_owner)
 
-    def _ragged(self, table: Table, firsts: Ints, counts: Ints) -> tuple[Rows, Ints]:
+    def samples_holding(self, tokens: Ints) -> Ints:
+        """Which samples hold these places in the concatenation of all tokens.
+
+        A binary search for all of them at once, which touches and so checks only the blocks on its way.
+        """
+        lowest = np.zeros(len(tokens), np.int64)
+        candidates = len(self)
+        while candidates > 1:
+            half = candidates // 2
+            middle_starts = self.samples.take(lowest + half)["first_token"]
+            lowest[middle_starts <= tokens] += half
+            candidates -= half
+        return lowest
+
+    def _take_stretches(self, table: Table, firsts: Ints, counts: Ints) -> tuple[Entries, Ints]:
+        """Each sample's `count` entries from its `first` on, end to end, and the sample that each is of."""
         counts = counts.astype(np.int64)
         if counts.max(initial=0) > len(table):
             raise damaged(self._folder, "has an index that contradicts itself")
         owner = np.arange(len(counts)).repeat(counts)
-        shift = firsts - (counts.cumsum() - counts)
+        # A stretch that begins at `first` in the table begins at the sum of the earlier counts in the result.
+        shift = firsts - starts_of(counts)
         return table.take(np.arange(len(owner)) + shift[owner]), owner
 
-    def samples_holding(self, tokens: Ints) -> Ints:
-        """Which samples hold these places in the concatenation of all tokens."""
-        low, span = np.zeros(len(tokens), np.int64), len(self)
-        while span > 1:
-            half = span // 2
-            low += half * (self.samples.take(low + half)["first_token"] <= tokens)
-            span -= half
-        return low
+
+def entries_of(dtype: np.dtype[Any], count: int, **columns: ArrayLike) -> Entries:
+    """Entries with these columns, and zeros in the others."""
+    entries = np.zeros(count, dtype)
+    for name, values in columns.items():
+        entries[name] = values
+    return entries
 
 
 def scan(count: int) -> Iterator[Ints]:
     """The numbers below `count`, in pieces small enough to keep memory flat."""
-    for start in range(0, count, SCAN_ROWS):
-        yield np.arange(start, min(start + SCAN_ROWS, count))
+    for start in range(0, count, _SCAN_ENTRIES):
+        yield np.arange(start, min(start + _SCAN_ENTRIES, count))

@@ -1,32 +1,46 @@
 """`manifest.json`: what a cache holds, what it was built from, and the files that make it up."""
 
-import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import xxhash
+from typing import Any, NamedTuple
 
 from gpucache.errors import CacheError
-from gpucache.store.files import NAME, File, damaged, open_inside
+from gpucache.store.files import File, damaged, file_from_stored, file_to_stored, open_inside
+from gpucache.store.settings import FIRST_ENCODER_VERSION, Settings, digest, stored_policies
 
 FORMAT_VERSION = 1
+# What this reader understands of the features that a manifest can require.
+KNOWN_FEATURES: frozenset[str] = frozenset()
 MANIFEST = "manifest.json"
 REJECTED = "rejected.jsonl"
 MARKER = ".gpucache"
 
+# Format 1 keeps these two sums among the notes, whose other keys are text for the summary.
+RAW_BYTES_NOTE = "image bytes"
+FITTED_BYTES_NOTE = "image bytes if fitted"
+# Keys that came after the format's release. They are written only when they differ from these values.
+_LATER_KEYS: dict[str, Any] = {"requires": [], "encoder_version": FIRST_ENCODER_VERSION}
+
+
+class SourceStamp(NamedTuple):
+    name: str
+    stamp: str | None  # equal stamps mean that the same rows would be read; None if nothing can tell
+
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    format_version: int = FORMAT_VERSION
+    requires: tuple[str, ...] = ()  # features without which a reader would misread the cache
     identity: str  # of the content: the same data and settings give the same identity
     model: str
     recipe: str
-    settings: dict[str, Any]
-    tokenizer: dict[str, Any]
-    policies: dict[str, Any]
-    sources: list[dict[str, Any]]
+    encoder_version: int
+    settings: Settings
+    tokenizer: Settings
+    policies: Settings
+    sources: list[SourceStamp]
     samples: int
     images: int
     tokens: int
@@ -43,6 +57,10 @@ class Manifest:
     def rejected(self) -> int:
         return sum(self.rejections.values())
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files())
+
     def files(self) -> Iterator[File]:
         yield from self.tables.values()
         yield self.vocabulary
@@ -51,17 +69,11 @@ class Manifest:
         yield from self.parts
 
     def to_json(self) -> bytes:
-        fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        lines = [
-            f"{json.dumps(key)}: {json.dumps(value)}"
-            for key, value in {**fields, "checksum": digest(fields)}.items()
-        ]
+        """A line for each key, however long its value."""
+        fields = _to_stored(self)
+        fields["checksum"] = digest(fields)
+        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
         return ("{\n  " + ",\n  ".join(lines) + "\n}\n").encode()
-
-
-def digest(value: object) -> str:
-    """A fingerprint of JSON-able data that ignores the order of keys."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -82,18 +94,68 @@ def read_manifest(folder: Path) -> Manifest:
             )
         if fields.pop("checksum") != digest(fields):
             raise damaged(path, "fails its checksum")
-        del fields["format_version"]
-        fields["vocabulary"] = _file(fields["vocabulary"])
-        fields["tables"] = {name: _file(entry) for name, entry in fields["tables"].items()}
-        for key in ("record_shards", "image_shards", "parts"):
-            fields[key] = [_file(entry) for entry in fields[key]]
-        return Manifest(**fields)
+        fields = {**_LATER_KEYS, **fields}
+        if unknown := sorted(set(fields["requires"]) - KNOWN_FEATURES):
+            raise CacheError(
+                f"{path} needs {', '.join(unknown)}, which this gpucache lacks. Upgrade gpucache."
+            )
+        return _from_stored(fields)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(path, f"is not a valid manifest ({error})") from None
 
 
-def _file(entry: list[Any]) -> File:
-    file = File(*entry)
-    if not NAME.fullmatch(file.name):
-        raise ValueError(f"{file.name!r} is not the name of a file in the cache's folder")
-    return file
+def _to_stored(manifest: Manifest) -> dict[str, Any]:
+    fields = {
+        "format_version": manifest.format_version,
+        "requires": list(manifest.requires),
+        "identity": manifest.identity,
+        "model": manifest.model,
+        "recipe": manifest.recipe,
+        "encoder_version": manifest.encoder_version,
+        "settings": manifest.settings,
+        "tokenizer": manifest.tokenizer,
+        "policies": manifest.policies,
+        "sources": [{"name": source.name, "stamp": source.stamp} for source in manifest.sources],
+        "samples": manifest.samples,
+        "images": manifest.images,
+        "tokens": manifest.tokens,
+        "rejections": manifest.rejections,
+        "notes": manifest.notes,
+        "safe_length": manifest.safe_length,
+        "tables": {name: file_to_stored(file) for name, file in manifest.tables.items()},
+        "vocabulary": file_to_stored(manifest.vocabulary),
+        "record_shards": [file_to_stored(file) for file in manifest.record_shards],
+        "image_shards": [file_to_stored(file) for file in manifest.image_shards],
+        "parts": [file_to_stored(file) for file in manifest.parts],
+    }
+    for key, default in _LATER_KEYS.items():
+        if fields[key] == default:
+            del fields[key]
+    return fields
+
+
+def _from_stored(fields: Mapping[str, Any]) -> Manifest:
+    """Other keys are ignored: a writer that needs one understood lists a feature in `requires`."""
+    return Manifest(
+        format_version=fields["format_version"],
+        requires=tuple(fields["requires"]),
+        identity=fields["identity"],
+        model=fields["model"],
+        recipe=fields["recipe"],
+        encoder_version=fields["encoder_version"],
+        settings=fields["settings"],
+        tokenizer=fields["tokenizer"],
+        policies=stored_policies(fields["policies"]),
+        sources=[SourceStamp(source["name"], source["stamp"]) for source in fields["sources"]],
+        samples=fields["samples"],
+        images=fields["images"],
+        tokens=fields["tokens"],
+        rejections=fields["rejections"],
+        notes=fields["notes"],
+        safe_length=fields["safe_length"],
+        tables={name: file_from_stored(entry) for name, entry in fields["tables"].items()},
+        vocabulary=file_from_stored(fields["vocabulary"]),
+        record_shards=[file_from_stored(entry) for entry in fields["record_shards"]],
+        image_shards=[file_from_stored(entry) for entry in fields["image_shards"]],
+        parts=[file_from_stored(entry) for entry in fields["parts"]],
+    )

@@ -1,7 +1,7 @@
 """A record: one sample's token IDs and its example's text, as a msgpack array."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import msgpack
 import numpy as np
@@ -10,21 +10,44 @@ from numpy.typing import NDArray
 from gpucache._numbers import Bytes
 
 TokenIds = NDArray[np.integer[Any]]
-_DTYPES: dict[int, np.dtype[Any]] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
+_DTYPE_BY_WIDTH: dict[int, np.dtype[Any]] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
 
 
-def pack_record(ids: TokenIds, text: Mapping[str, object]) -> bytes:
+class TurnLike(Protocol):
+    @property
+    def role(self) -> str: ...
+
+    @property
+    def parts(self) -> Sequence[str | None]: ...
+
+
+class RecordText(NamedTuple):
+    source: str
+    row: int
+    prompt: str | None  # for a processor that runs at load time
+
+
+def stored_turns(turns: Sequence[TurnLike]) -> list[Any]:
+    return [(turn.role, turn.parts) for turn in turns]
+
+
+def pack_record(ids: TokenIds, text: RecordText, turns: Sequence[TurnLike]) -> bytes:
     width = 2 if ids.max(initial=0) < 1 << 16 else 4
+    source = text.source.encode("utf-8", "replace").decode()  # a file's name need not be valid Unicode
+    fields = {"source": source, "row": text.row, "turns": stored_turns(turns), "prompt": text.prompt}
     # The text is packed apart, so that training does not pay for parsing it.
-    record: bytes = msgpack.packb([width, ids.astype(_DTYPES[width]).tobytes(), msgpack.packb(text)])
+    record: bytes = msgpack.packb(
+        [width, ids.astype(_DTYPE_BY_WIDTH[width]).tobytes(), msgpack.packb(fields)]
+    )
     return record
 
 
 def record_ids(record: Bytes) -> TokenIds:
-    width, ids, _ = msgpack.unpackb(record)
-    return np.frombuffer(ids, _DTYPES[width])
+    width, ids, *_ = msgpack.unpackb(record)
+    return np.frombuffer(ids, _DTYPE_BY_WIDTH[width])
 
 
-def record_text(record: Bytes) -> dict[str, Any]:
-    text: dict[str, Any] = msgpack.unpackb(msgpack.unpackb(record)[2])
-    return text
+def record_text(record: Bytes) -> RecordText:
+    _, _, packed_text, *_ = msgpack.unpackb(record)
+    fields = msgpack.unpackb(packed_text)
+    return RecordText(source=fields["source"], row=fields["row"], prompt=fields["prompt"])

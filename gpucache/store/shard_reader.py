@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from gpucache._numbers import Bytes
+from gpucache._numbers import Bytes, clamp
 from gpucache.store.files import File, MappedFile, damaged
-from gpucache.store.table import Rows
+from gpucache.store.table import Entries
 
+_MOST_OPEN = 4096
 _opening = threading.Lock()
 os.register_at_fork(
     before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release
@@ -29,12 +30,15 @@ class ShardReader:
         self._open: dict[int, MappedFile] = {}
         # A shard takes two descriptors, a cache has two readers, and a process may hold several caches.
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = 4096 if allowed == resource.RLIM_INFINITY else min(4096, max(1, allowed // 16))
+        self._most_open = _MOST_OPEN
+        if allowed != resource.RLIM_INFINITY:
+            self._most_open = clamp(allowed // 16, 1, _MOST_OPEN)
 
-    def read(self, ranges: Rows) -> list[Bytes]:
+    def read(self, ranges: Entries) -> list[Bytes]:
         """Read-only views of the values, each checked against its checksum."""
         values = []
-        for shard, size, offset, checksum, *_ in ranges.tolist():
+        columns = (ranges[name].tolist() for name in ("shard", "size", "offset", "checksum"))
+        for shard, size, offset, checksum in zip(*columns, strict=True):
             mapped = self._mapped(shard)
             value = memoryview(mapped.memory)[offset : offset + size]
             if xxhash.xxh3_64_intdigest(value) != checksum:
@@ -42,8 +46,9 @@ class ShardReader:
             values.append(np.frombuffer(value, np.uint8))
         return values
 
-    def read_ahead(self, ranges: Rows) -> None:
-        for shard, size, offset, *_ in ranges.tolist():
+    def read_ahead(self, ranges: Entries) -> None:
+        columns = (ranges[name].tolist() for name in ("shard", "size", "offset"))
+        for shard, size, offset in zip(*columns, strict=True):
             self._mapped(shard).read_ahead(offset, size)
 
     def _mapped(self, shard: int) -> MappedFile:
@@ -53,6 +58,7 @@ class ShardReader:
             raise damaged(self._folder, f"has an index that names shard {shard}, which does not exist")
         with _opening:
             if len(self._open) >= self._most_open:
-                del self._open[next(iter(self._open))]
+                oldest = next(iter(self._open))
+                del self._open[oldest]
             mapped = self._open[shard] = MappedFile(self._folder, self._shards[shard], random_access=True)
         return mapped

@@ -3,12 +3,14 @@
 import ctypes
 import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import lmdb
 import numpy as np
 import xxhash
 
 from gpucache.store.files import File, new_path, seal
+from gpucache.store.table import Entries
 
 # An open transaction holds its pages in RAM.
 _COMMIT_BYTES = 8 << 20
@@ -17,7 +19,12 @@ _BLOCK_BYTES = 256 << 10
 # py-lmdb 3 can be configured to write a format that earlier versions refuse.
 _PORTABLE = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
 
-ByteRange = tuple[int, int, int]  # size, offset, checksum
+
+class _Value(NamedTuple):
+    key: int
+    offset: int  # in its block
+    size: int
+    checksum: int
 
 
 class ShardWriter:
@@ -31,12 +38,12 @@ class ShardWriter:
         self._uncommitted: list[bytes] = []
         self._uncommitted_size = 0
         self._keys = 0
-        self._values: list[tuple[int, int, int, int]] = []  # key, offset in its block, size, checksum
+        self._values: list[_Value] = []
         self._environment: lmdb.Environment | None = None
 
     def add(self, value: bytes) -> None:
         key = self._keys + len(self._uncommitted)
-        self._values.append((key, self._block_size, len(value), xxhash.xxh3_64_intdigest(value)))
+        self._values.append(_Value(key, self._block_size, len(value), xxhash.xxh3_64_intdigest(value)))
         self._block.append(value)
         self._block_size += len(value)
         if self._block_size >= self._block_bytes:
@@ -44,20 +51,24 @@ class ShardWriter:
         if self._uncommitted_size >= _COMMIT_BYTES:
             self._commit()
 
-    def finish(self) -> tuple[File | None, list[ByteRange]]:
-        """The sealed file, or None if nothing was added, and each value's range in it."""
+    def finish(self, dtype: np.dtype[Any]) -> tuple[File | None, Entries]:
+        """The sealed file, or None if nothing was added, and an entry with each value's byte range."""
+        entries = np.zeros(len(self._values), dtype)
         if not self._values:
-            return None, []
+            return None, entries
         self._end_block()
-        starts = _file_offsets(self._commit())
+        block_starts = _file_offsets(self._commit())
         self.close()
-        ranges = [(size, starts[key] + offset, checksum) for key, offset, size, checksum in self._values]
-        size, offset, checksum = ranges[-1]
+        entries["size"] = [value.size for value in self._values]
+        entries["offset"] = [block_starts[value.key] + value.offset for value in self._values]
+        entries["checksum"] = np.array([value.checksum for value in self._values], np.uint64)
+
+        last = self._values[-1]
         with self._path.open("rb") as stream:
-            stream.seek(offset)
-            if xxhash.xxh3_64_intdigest(stream.read(size)) != checksum:
+            stream.seek(int(entries["offset"][-1]))
+            if xxhash.xxh3_64_intdigest(stream.read(last.size)) != last.checksum:
                 raise OSError(f"{self._path} does not read back as it was written")
-        return seal(self._path), ranges
+        return seal(self._path), entries
 
     def close(self) -> None:
         if self._environment is not None:
@@ -97,11 +108,13 @@ class ShardWriter:
 
 
 def _file_offsets(environment: "lmdb.Environment") -> list[int]:
+    """Where each value lies in the file: its address in LMDB's map, less the address of the map's start."""
     with environment.begin(buffers=True) as transaction:
         values = transaction.cursor().iternext(keys=False)
         addresses = [np.frombuffer(value, np.uint8).ctypes.data for value in values]
         # Every LMDB page begins with its own number, which places the map's start.
         page_size = environment.stat()["psize"]
         page = addresses[0] - addresses[0] % page_size
-        start = page - int.from_bytes(ctypes.string_at(page, 8), sys.byteorder) * page_size
+        page_number = int.from_bytes(ctypes.string_at(page, 8), sys.byteorder)
+        start = page - page_number * page_size
     return [address - start for address in addresses]

@@ -1,4 +1,4 @@
-"""A file of fixed-size rows, followed by one checksum per block of rows.
+"""A file of fixed-size entries, followed by one checksum per block of entries.
 
 Blocks are checked when first touched, so opening a table of any size is immediate.
 """
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from gpucache._numbers import Ints, ceil_div
 from gpucache.store.files import File, MappedFile, damaged, new_path, seal
 
-BLOCK_ROWS = 128
+BLOCK_ENTRIES = 128
+_CHECKSUM_BYTES = 8
 
-Rows = NDArray[np.void]
+Entries = NDArray[np.void]
 
 
 class TableWriter:
@@ -28,21 +29,22 @@ class TableWriter:
         self._dtype = dtype
         self._unsummed = b""
         self._checksums = bytearray()
-        self.rows = 0
+        self.entries = 0
 
-    def append(self, rows: Rows) -> None:
-        content = rows.astype(self._dtype, copy=False).tobytes()
+    def append(self, entries: Entries) -> None:
+        content = entries.astype(self._dtype, copy=False).tobytes()
         self._stream.write(content)
-        self.rows += len(rows)
-        pending, step = self._unsummed + content, BLOCK_ROWS * self._dtype.itemsize
-        whole = len(pending) // step * step
-        for start in range(0, whole, step):
-            self._add_checksum(pending[start : start + step])
+        self.entries += len(entries)
+        pending = self._unsummed + content
+        block_bytes = BLOCK_ENTRIES * self._dtype.itemsize
+        whole = len(pending) // block_bytes * block_bytes
+        for start in range(0, whole, block_bytes):
+            self._add_checksum(pending[start : start + block_bytes])
         self._unsummed = pending[whole:]
 
     def _add_checksum(self, block: bytes) -> None:
-        checksum = xxhash.xxh3_64_intdigest(block, seed=len(self._checksums) // 8)
-        self._checksums += checksum.to_bytes(8, "little")
+        checksum = xxhash.xxh3_64_intdigest(block, seed=len(self._checksums) // _CHECKSUM_BYTES)
+        self._checksums += checksum.to_bytes(_CHECKSUM_BYTES, "little")
 
     def __enter__(self) -> "TableWriter":
         return self
@@ -63,33 +65,36 @@ class Table:
     def __init__(self, folder: Path, file: File, dtype: np.dtype[Any]) -> None:
         mapped = MappedFile(folder, file)
         self._path = mapped.path
-        self._block_bytes = BLOCK_ROWS * dtype.itemsize
-        blocks = ceil_div(file.size, self._block_bytes + 8)
-        rows, remainder = divmod(file.size - 8 * blocks, dtype.itemsize)
+        self._block_bytes = BLOCK_ENTRIES * dtype.itemsize
+        blocks = ceil_div(file.size, self._block_bytes + _CHECKSUM_BYTES)
+        entries, remainder = divmod(file.size - _CHECKSUM_BYTES * blocks, dtype.itemsize)
         if remainder:
-            raise damaged(self._path, "does not hold whole rows")
-        self._rows: Rows = np.frombuffer(mapped.memory, dtype, rows)
-        self._bytes = memoryview(mapped.memory)[: self._rows.nbytes]
-        self._checksums = np.frombuffer(mapped.memory, "<u8", blocks, self._rows.nbytes)
+            raise damaged(self._path, "does not hold whole entries")
+        self._entries: Entries = np.frombuffer(mapped.memory, dtype, entries)
+        self._bytes = memoryview(mapped.memory)[: self._entries.nbytes]
+        self._checksums = np.frombuffer(mapped.memory, "<u8", blocks, self._entries.nbytes)
         self._unchecked = np.ones(blocks, bool)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._entries)
 
-    def take(self, numbers: Ints) -> Rows:
+    def take(self, numbers: Ints) -> Entries:
         try:
-            rows = self._rows.take(numbers)
+            entries = self._entries.take(numbers)
         except IndexError:
             raise damaged(self._path, "is shorter than the rest of the index says") from None
-        blocks = numbers // BLOCK_ROWS
+        blocks = numbers // BLOCK_ENTRIES
         unchecked = blocks[self._unchecked[blocks]]
         if len(unchecked):
             self._check(np.unique(unchecked))
-        return rows
+        return entries
 
     def _check(self, blocks: Ints) -> None:
-        step = self._block_bytes
         for block, expected in zip(blocks.tolist(), self._checksums[blocks].tolist(), strict=True):
-            if xxhash.xxh3_64_intdigest(self._bytes[block * step : (block + 1) * step], block) != expected:
+            start = block * self._block_bytes
+            if (
+                xxhash.xxh3_64_intdigest(self._bytes[start : start + self._block_bytes], seed=block)
+                != expected
+            ):
                 raise damaged(self._path, f"fails its checksum in block {block}")
         self._unchecked[blocks] = False

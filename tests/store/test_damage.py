@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from gpucache import CachedDataset, CacheError
-from gpucache.store.manifest import digest
+from gpucache.store.settings import digest
 from tests.support.data import build, chat_rows, contents, python, visualglm_rows
 from tests.support.faults import damage_and_read
 

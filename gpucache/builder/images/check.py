@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import struct
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,16 +13,19 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from gpucache.builder.images import jpeg
 from gpucache.builder.job import ImagePolicy
+from gpucache.decode.jobs import FIRST_TRANSPOSED, NO_SAMPLE, EncodedImage
 from gpucache.errors import RowError
+from gpucache.recipes.geometry import Geometry
 
 # Not every format that Pillow knows: EPS, for one, is decoded by running a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "ICO")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _BULKY_PNG_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 _ORIENTATION = 0x0112
+_PNG_BIT_DEPTH = 24  # its place in the file
 
 
-class Stored(NamedTuple):
+class StoredImage(NamedTuple):
     content: bytes
     height: int  # of `content`, before any rotation
     width: int
@@ -30,10 +34,16 @@ class Stored(NamedTuple):
 
     @property
     def upright_size(self) -> tuple[int, int]:
-        return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
+        if self.orientation >= FIRST_TRANSPOSED:
+            return self.width, self.height
+        return self.height, self.width
+
+    def to_decode(self, geometry: Geometry) -> EncodedImage:
+        data = np.frombuffer(self.content, np.uint8)
+        return EncodedImage(data, self.height, self.width, self.orientation, geometry, NO_SAMPLE)
 
 
-def check_image(content: bytes, policy: ImagePolicy) -> Stored:
+def check_image(content: bytes, policy: ImagePolicy) -> StoredImage:
     """The form in which to store an image. Raises RowError if it is not a whole picture."""
     try:
         stored = _plain_jpeg(content, policy) or _through_pillow(content, policy)
@@ -55,7 +65,7 @@ def check_image(content: bytes, policy: ImagePolicy) -> Stored:
     return stored._replace(notes=(*stored.notes, "images turned upright by EXIF"))
 
 
-def _plain_jpeg(content: bytes, policy: ImagePolicy) -> Stored | None:
+def _plain_jpeg(content: bytes, policy: ImagePolicy) -> StoredImage | None:
     if (header := jpeg.read_header(content)) is None:
         return None
     _require_size(header.height, header.width, policy)
@@ -65,10 +75,10 @@ def _plain_jpeg(content: bytes, policy: ImagePolicy) -> Stored | None:
     if header.has_metadata:
         with _strict_pillow(policy), Image.open(io.BytesIO(content), formats=["JPEG"]) as image:
             orientation = _orientation(image)
-    return Stored(content, header.height, header.width, orientation)
+    return StoredImage(content, header.height, header.width, orientation)
 
 
-def _through_pillow(content: bytes, policy: ImagePolicy) -> Stored:
+def _through_pillow(content: bytes, policy: ImagePolicy) -> StoredImage:
     with _strict_pillow(policy):
         try:
             image = _load(content, policy)
@@ -77,17 +87,17 @@ def _through_pillow(content: bytes, policy: ImagePolicy) -> Stored:
                 raise
             content = _without_text(content)  # Pillow refuses text that unpacks to more than 1 MB
             image = _load(content, policy)
-        orientation, animated = (
-            _orientation(image),
-            getattr(image, "is_animated", False) and image.format != "MPO",
-        )
-        plain = image.format == "PNG" and content[24] == 8 and image.mode in ("RGB", "L")
+        orientation = _orientation(image)
+        animated = getattr(image, "is_animated", False) and image.format != "MPO"
+        plain = image.format == "PNG" and content[_PNG_BIT_DEPTH] == 8 and image.mode in ("RGB", "L")
         if plain and not animated and not image.has_transparency_data:
-            return Stored(content, image.height, image.width, orientation)
+            return StoredImage(content, image.height, image.width, orientation)
         flat, notes = _flatten(image)
     if animated:
         notes.append("animations reduced to their first frame")
-    return Stored(encode_png(flat), flat.height, flat.width, orientation, (*notes, "images converted to PNG"))
+    return StoredImage(
+        encode_png(flat), flat.height, flat.width, orientation, (*notes, "images converted to PNG")
+    )
 
 
 def _load(content: bytes, policy: ImagePolicy) -> Image.Image:
@@ -101,7 +111,8 @@ def _flatten(image: Image.Image) -> tuple[Image.Image, list[str]]:
     """The picture in 8-bit RGB or grey, and what that took."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, np.float32)
-        white = max(1.0, float(values.max())) if image.mode == "F" else max(65535.0, float(values.max()))
+        usual_white = 1.0 if image.mode == "F" else 65535.0
+        white = max(usual_white, float(values.max()))
         levels = (np.nan_to_num(values).clip(0) * (255 / white)).round().astype(np.uint8)
         if (clear := image.info.get("transparency")) is not None:
             levels[values == clear] = 255
@@ -128,10 +139,12 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _without_text(png: bytes) -> bytes:
+    """After 8 bytes of signature come chunks: 4 bytes of length, 4 of type, data, and 4 of checksum."""
     kept, at = [png[:8]], 8
-    while at < len(png):
-        end = at + 12 + int.from_bytes(png[at : at + 4], "big")
-        if png[at + 4 : at + 8] not in _BULKY_PNG_CHUNKS:
+    while at + 8 <= len(png):
+        length, kind = struct.unpack_from(">I4s", png, at)
+        end = at + 12 + length
+        if kind not in _BULKY_PNG_CHUNKS:
             kept.append(png[at:end])
         at = end
     return b"".join(kept)

@@ -7,9 +7,8 @@ import simplejpeg
 from PIL import Image
 
 from gpucache._numbers import Bytes
-from gpucache.builder.images.check import Stored, encode_png
+from gpucache.builder.images.check import StoredImage, encode_png
 from gpucache.decode.host_decoder import HostDecoder
-from gpucache.decode.jobs import EncodedImage
 from gpucache.recipes.geometry import Geometry, Resize
 
 # The quantisation step falls until the mean error, in levels of 255, is within this.
@@ -19,41 +18,42 @@ _STEPS = (8, 6, 5, 4, 3, 2)
 _TYPICAL_BYTES_PER_PIXEL = 0.6
 
 
-def needed_size(stored: Stored, geometry: Geometry) -> tuple[int, int]:
+def needed_size(stored: StoredImage, geometry: Geometry) -> tuple[int, int]:
     """Upright, and before any crop, so that the loader's geometry applies unchanged."""
-    height, width, (top, left, bottom, right) = geometry.resizes[0]
-    own_height, own_width = stored.upright_size
-    return min(own_height, round(height / (bottom - top))), min(own_width, round(width / (right - left)))
+    first = geometry.resizes[0]
+    top, left, bottom, right = first.box
+    height, width = stored.upright_size
+    return min(height, round(first.height / (bottom - top))), min(width, round(first.width / (right - left)))
 
 
-def estimated_bytes(stored: Stored, geometry: Geometry) -> int:
+def estimated_bytes(stored: StoredImage, geometry: Geometry) -> int:
     height, width = needed_size(stored, geometry)
     if (height, width) == stored.upright_size:
         return len(stored.content)
     return min(len(stored.content), round(height * width * _TYPICAL_BYTES_PER_PIXEL))
 
 
-def shrink(stored: Stored, geometry: Geometry, backend: HostDecoder) -> Stored:
+def shrink(stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> StoredImage:
     """The original is kept where it is no larger: a copy would cost more and be worse."""
     size = needed_size(stored, geometry)
     if size == stored.upright_size:
         return stored
-    image = EncodedImage(
-        np.frombuffer(stored.content, np.uint8), *stored[1:4], Geometry((Resize(*size),), ()), -1
-    )
+    image = stored.to_decode(Geometry(resizes=(Resize(*size),), tokens=()))
     height, width = image.view_sizes()[0]
     pixels = np.empty((height, width, 4), np.uint8)
-    backend.decode(image, [pixels])
+    decoder.decode(image, [pixels])
     content = _encode(np.ascontiguousarray(pixels[..., :3]))
-    if len(content) >= len(stored.content) and 2 * height * width > stored.height * stored.width:
+    halves_the_pixels = 2 * height * width <= stored.height * stored.width
+    if len(content) >= len(stored.content) and not halves_the_pixels:
         return stored
-    return Stored(content, height, width, stored.orientation, (*stored.notes, "images shrunk to fit"))
+    return StoredImage(content, height, width, stored.orientation, (*stored.notes, "images shrunk to fit"))
 
 
 def _encode(pixels: Bytes) -> bytes:
     picture = Image.fromarray(pixels)
     for step in _STEPS:
-        picture.save(stream := io.BytesIO(), "JPEG", qtables=[[step] * 64], subsampling="4:4:4")
+        stream = io.BytesIO()
+        picture.save(stream, "JPEG", qtables=[[step] * 64], subsampling="4:4:4")
         content = stream.getvalue()
         if np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean() <= _TOLERANCE:
             return content

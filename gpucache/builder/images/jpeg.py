@@ -1,11 +1,14 @@
 """The fast check of an ordinary JPEG: its header, and a real decode at an eighth of its size."""
 
+import struct
 from typing import NamedTuple
 
 import simplejpeg
 
 from gpucache.errors import RowError
 
+_SEGMENT = struct.Struct(">xBH")  # the marker, and the length that follows it
+_FRAME = struct.Struct(">xBxxBHH")  # the marker, bits a sample, height and width
 _FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _METADATA, _START_OF_SCAN = 0xE1, 0xDA
@@ -25,16 +28,21 @@ def read_header(content: bytes) -> Header | None:
     """None for anything but a tidy JPEG. Asking Pillow would cost a tenth of the whole check."""
     if not content.startswith(b"\xff\xd8"):
         return None
-    frame, has_metadata, at = b"", False, 2
+    frame = b""
+    has_metadata = False
+    at = 2
     while at + 4 <= len(content) and content[at] == 0xFF:
-        marker = content[at + 1]
-        if marker == _START_OF_SCAN and len(frame) == 9:
-            size = int.from_bytes(frame[5:7], "big"), int.from_bytes(frame[7:9], "big")
-            return Header(*size, frame[1] in _HUFFMAN_FRAMES and frame[4] == 8, has_metadata)
+        marker, length = _SEGMENT.unpack_from(content, at)
+        if marker == _START_OF_SCAN and len(frame) == _FRAME.size:
+            kind, bits, height, width = _FRAME.unpack(frame)
+            return Header(
+                height, width, huffman=kind in _HUFFMAN_FRAMES and bits == 8, has_metadata=has_metadata
+            )
         if marker in _FRAME_MARKERS:
-            frame = content[at : at + 9]
-        has_metadata |= marker == _METADATA
-        at += 2 + int.from_bytes(content[at + 2 : at + 4], "big")
+            frame = content[at : at + _FRAME.size]
+        if marker == _METADATA:
+            has_metadata = True
+        at += 2 + length
     return None
 
 

@@ -1,139 +1,140 @@
-"""Joins the parts into the index, the list of rejected rows and the manifest."""
+"""Joins the parts into the index and the list of rejected rows."""
 
 import collections
-import contextlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import NamedTuple, TextIO
 
-import msgpack
 import numpy as np
 import xxhash
 
-from gpucache.builder.job import Job
-from gpucache.builder.parts import Part, read_part
-from gpucache.builder.publish.groups import Groups
-from gpucache.builder.read.chunks import origin_of
+from gpucache._numbers import Flags, Ints, starts_of
+from gpucache.builder.publish.split_groups import NO_IMAGE, SplitGroups
 from gpucache.builder.scratch import Scratch
-from gpucache.builder.tokens.vocabulary import spellings
 from gpucache.errors import RowError
-from gpucache.recipes.fingerprint import essential, fingerprint
-from gpucache.store.files import File, new_path, seal
-from gpucache.store.index import IMAGE, TABLES, Index, scan
-from gpucache.store.manifest import Manifest, digest
-from gpucache.store.table import Table, TableWriter
+from gpucache.store.files import File
+from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
+from gpucache.store.parts import Part, PartRecords, origin_of, read_part
+from gpucache.store.rejected import Rejection, open_rejections, write_rejection
+from gpucache.store.table import Entries, Table, TableWriter
+
+
+class _Writers(NamedTuple):
+    samples: TableWriter
+    slots: TableWriter
+    spans: TableWriter
 
 
 class Assembly:
-    """A row's fate is settled here, because its image may have been checked in another chunk."""
+    """After `run`, its attributes are what the manifest needs.
 
-    def __init__(self, job: Job, scratch: Scratch, parts: Sequence[File]) -> None:
-        self._job = job
+    A row's fate is settled only here, because its image may have been checked in another chunk.
+    """
+
+    def __init__(self, folder: Path, scratch: Scratch, parts: Sequence[File]) -> None:
+        self._folder = folder
         self._scratch = scratch
-        self._parts = parts
-        self._groups = Groups(job.out, scratch.images)
-        self._image_shards: list[File] = []
-        self._record_shards: list[File] = []
-        self._rejections = collections.Counter[str]()
-        self._notes = collections.Counter[str]()
-        self._token_ids: set[int] = set()
-        self._rows_digest, self._images_digest = xxhash.xxh3_64(), xxhash.xxh3_64()
-        self._samples = self._images = self._tokens = 0
+        self._groups = SplitGroups(folder, scratch.images)
+        self._rows_hash = xxhash.xxh3_64()
+        self._images_hash = xxhash.xxh3_64()
+        self.parts = list(parts)
+        self.tables: dict[str, File] = {}
+        self.image_shards: list[File] = []
+        self.record_shards: list[File] = []
+        self.samples = self.images = self.tokens = 0
+        self.token_ids: set[int] = set()
+        self.notes = collections.Counter[str]()
+        self.rejections = collections.Counter[str]()
         self.first_reasons: dict[str, str] = {}
 
-    def run(self, sources: list[dict[str, Any]], rejected: Path, extended: Manifest | None) -> Manifest:
-        out, recipe = self._job.out, self._job.recipe
-        with TableWriter(out, "images", IMAGE) as images:
-            for file in self._parts:
-                self._add_images(read_part(out, file.name), images)
-        image_table = Table(out, images.file, IMAGE)
-        with contextlib.ExitStack() as stack:
-            names = ("samples", "slots", "spans")
-            writers = {name: stack.enter_context(TableWriter(out, name, TABLES[name])) for name in names}
-            log = stack.enter_context(rejected.open("w", encoding="utf-8", errors="backslashreplace"))
-            for file in self._parts:
-                self._add_samples(read_part(out, file.name), image_table, writers, log)
-        tables = {name: writer.file for name, writer in {**writers, "images": images}.items()}
-        index, safe_length = Index(out, tables), 0
-        for positions in scan(len(index)):
-            outline = index.outline(positions)
-            safe_length = max(safe_length, recipe.safe_length(outline))
-            self._notes.update(recipe.notes(outline))
-        vocabulary = new_path(out, "vocabulary", "msgpack")
-        vocabulary.write_bytes(msgpack.packb(spellings(recipe.processor, self._token_ids)))
-        # Tokens added since the first build, or another pad token, must not make this another cache.
-        settings = extended.settings if extended else recipe.settings()
-        still_covered = extended and max(self._token_ids, default=0) < extended.tokenizer["size"]
-        tokenizer = extended.tokenizer if extended and still_covered else fingerprint(recipe.processor)
-        content = [self._rows_digest.hexdigest(), self._images_digest.hexdigest()]
-        return Manifest(
-            identity=digest([recipe.name, essential(settings), tokenizer, self._job.policies(), content]),
-            model=extended.model if extended else self._job.model,
-            recipe=recipe.name,
-            settings=settings,
-            tokenizer=tokenizer,
-            policies=self._job.policies(),
-            sources=sources,
-            samples=self._samples,
-            images=self._images,
-            tokens=self._tokens,
-            rejections=dict(self._rejections.most_common()),
-            notes=dict(+self._notes),
-            safe_length=safe_length,
-            tables=tables,
-            vocabulary=seal(vocabulary),
-            record_shards=self._record_shards,
-            image_shards=self._image_shards,
-            parts=list(self._parts),
-        )
+    @property
+    def content_hashes(self) -> list[str]:
+        return [self._rows_hash.hexdigest(), self._images_hash.hexdigest()]
+
+    def run(self, rejected: Path) -> None:
+        folder = self._folder
+        with TableWriter(folder, "images", IMAGE) as images:
+            for file in self.parts:
+                self._add_images(read_part(folder, file.name), images)
+        image_table = Table(folder, images.file, IMAGE)
+        with (
+            TableWriter(folder, "samples", SAMPLE) as samples,
+            TableWriter(folder, "slots", SLOT) as slots,
+            TableWriter(folder, "spans", SPAN) as spans,
+            open_rejections(rejected) as log,
+        ):
+            for file in self.parts:
+                part = read_part(folder, file.name)
+                accepted = self._settle_rows(part, image_table, log)
+                self._add_samples(part.records, accepted, _Writers(samples, slots, spans))
+        self.tables = {
+            "samples": samples.file,
+            "slots": slots.file,
+            "spans": spans.file,
+            "images": images.file,
+        }
 
     def _add_images(self, part: Part, writer: TableWriter) -> None:
-        rows = part.table("images")
-        rows["shard"] = len(self._image_shards)
-        writer.append(rows)
-        self._image_shards += filter(None, [part.image_shard])
-        self._images += len(rows) - len(part.image_errors)
-        self._images_digest.update(np.array([stamp.digest or 0 for stamp in part.stamps], "<u8").tobytes())
-        self._notes.update(part.notes)
-        for failure in part.image_errors:
-            self._scratch.note_failure(*failure)
-        counts = part.table("samples")["slots"]
-        self._groups.join(part.table("slots")["image"], np.arange(len(counts)).repeat(counts))
+        images = part.images
+        entries = images.entries.copy()
+        entries["shard"] = len(self.image_shards)
+        writer.append(entries)
+        if images.shard is not None:
+            self.image_shards.append(images.shard)
+        self.images += len(entries) - len(images.failures)
+        self._images_hash.update(np.array([stamp.hash or 0 for stamp in images.stamps], "<u8").tobytes())
+        self.notes.update(images.notes)
+        for failure in images.failures:
+            self._scratch.note_failure(failure.number, failure.kind, failure.detail)
+        self._groups.join(part.records.slots["image"], _owners(part.records.samples["slots"]))
 
-    def _add_samples(self, part: Part, images: Table, writers: dict[str, TableWriter], log: TextIO) -> None:
-        samples, slots, spans = map(part.table, ("samples", "slots", "spans"))
-        errors = {row: RowError(kind, detail) for row, kind, detail in part.row_errors}
-        owners = np.arange(len(samples)).repeat(samples["slots"])
-        accepted = np.ones(len(samples), bool)
-        for slot in np.flatnonzero(images.take(slots["image"])["size"] == 0).tolist():
-            accepted[owners[slot]] = False
-            errors.setdefault(
-                part.sample_rows[owners[slot]], self._scratch.failure(int(slots["image"][slot]))
-            )
+    def _settle_rows(self, part: Part, images: Table, log: TextIO) -> Flags:
+        """Lists the part's rejected rows, and returns which of its samples have all of their images."""
+        records = part.records
+        errors = {failure.number: RowError(failure.kind, failure.detail) for failure in records.failures}
+        accepted = np.ones(len(records.samples), bool)
+        slot_owner, slot_image = _owners(records.samples["slots"]), records.slots["image"]
+        for slot in np.flatnonzero(images.take(slot_image)["size"] == 0).tolist():
+            sample = slot_owner[slot]
+            accepted[sample] = False
+            errors.setdefault(records.sample_rows[sample], self._scratch.failure(int(slot_image[slot])))
+
         for row, error in sorted(errors.items()):
-            self._reject(*origin_of(part.origins, row), error, log)
-        slots, spans = slots[accepted[owners]], spans[accepted.repeat(samples["spans"])]
-        samples = samples[accepted]
+            source, number = origin_of(part.origins, row)
+            self.rejections[error.kind] += 1
+            self.first_reasons.setdefault(error.kind, f"{source}, row {number}: {error.detail}")
+            write_rejection(log, Rejection(source, number, error.kind, error.detail))
+        self.samples += len(part) - len(errors)
+        self._rows_hash.update(part.row_hashes)
+        return accepted
 
-        def starts(column: str) -> Any:
-            return samples[column].cumsum(dtype=np.int64) - samples[column]
+    def _add_samples(self, records: PartRecords, accepted: Flags, writers: _Writers) -> None:
+        samples = records.samples[accepted]
+        slots = records.slots[accepted.repeat(records.samples["slots"])]
+        spans = records.spans[accepted.repeat(records.samples["spans"])]
+        samples["shard"] = len(self.record_shards)
+        samples["first_token"] = self.tokens + starts_of(samples["length"])
+        samples["first_slot"] = writers.slots.entries + starts_of(samples["slots"])
+        samples["first_span"] = writers.spans.entries + starts_of(samples["spans"])
+        samples["group"] = self._groups.number(_first_images(samples, slots))
+        writers.samples.append(samples)
+        writers.slots.append(slots)
+        writers.spans.append(spans)
 
-        first_images = np.append(slots["image"], -1)[np.where(samples["slots"] > 0, starts("slots"), -1)]
-        samples["group"] = self._groups.number(first_images)
-        samples["shard"] = len(self._record_shards)
-        samples["first_token"] = self._tokens + starts("length")
-        samples["first_slot"] = writers["slots"].rows + starts("slots")
-        samples["first_span"] = writers["spans"].rows + starts("spans")
-        for name, rows in (("samples", samples), ("slots", slots), ("spans", spans)):
-            writers[name].append(rows)
-        self._record_shards += filter(None, [part.record_shard])
-        self._samples += len(part) - len(errors)
-        self._tokens += int(samples["length"].sum(dtype=np.int64))
-        self._token_ids.update(part.token_ids)
-        self._rows_digest.update(part.row_hashes)
+        if records.shard is not None:
+            self.record_shards.append(records.shard)
+        self.tokens += int(samples["length"].sum(dtype=np.int64))
+        self.token_ids.update(records.token_ids)
 
-    def _reject(self, source: str, row: int, error: RowError, log: TextIO) -> None:
-        self._rejections[error.kind] += 1
-        self.first_reasons.setdefault(error.kind, f"{source}, row {row}: {error.detail}")
-        log.write(json.dumps({"source": source, "row": row, "reason": str(error)}, ensure_ascii=False) + "\n")
+
+def _owners(counts: Ints) -> Ints:
+    """For things that are listed sample by sample, the sample that each belongs to."""
+    return np.arange(len(counts)).repeat(counts)
+
+
+def _first_images(samples: Entries, slots: Entries) -> Ints:
+    first_images = np.full(len(samples), NO_IMAGE)
+    has_image = samples["slots"] > 0
+    first_slots = starts_of(samples["slots"])[has_image]
+    first_images[has_image] = slots["image"][first_slots]
+    return first_images

@@ -19,13 +19,17 @@ MISSING = "missing image"
 UNREADABLE = "unreadable image"
 
 
-class Found(NamedTuple):
+class ImageFile(NamedTuple):
     key: bytes  # the same for every mention of one image
     locations: tuple[str, ...]  # where it is; if missing, everywhere it is not; if embedded, empty
     size: int
     version: str = ""
     content: bytes | None = None
     error: RowError | None = None
+
+    @property
+    def location(self) -> str:
+        return self.locations[0] if self.locations else ""
 
 
 class MediaFinder:
@@ -38,13 +42,13 @@ class MediaFinder:
         self._working_folder = os.getcwd()
         self._real_folder = functools.lru_cache(4096)(os.path.realpath)
 
-    def find(self, reference: ImageRef, base: str) -> Found:
+    def find(self, reference: ImageRef, base: str) -> ImageFile:
         if isinstance(reference, bytes):
-            return Found(xxhash.xxh3_128_digest(reference), (), len(reference), content=reference)
+            return ImageFile(xxhash.xxh3_128_digest(reference), (), len(reference), content=reference)
         reference = reference.removeprefix("file://")
         if is_url(reference) and not self._allow_urls:
             error = RowError(MISSING, f"{reference[:200]} is a URL; pass --allow-urls to fetch it")
-            return Found(_key(reference), (), 0, error=error)
+            return ImageFile(_key(reference), (), 0, error=error)
         tried: list[str] = []
         for location in self._candidates(reference, base):
             if location in tried:
@@ -55,15 +59,16 @@ class MediaFinder:
             except (FileNotFoundError, NotADirectoryError, ValueError):
                 continue
             except OSError as failure:
-                return Found(_key(location), (location,), 0, error=unreadable(location, failure))
+                return ImageFile(_key(location), (location,), 0, error=unreadable(location, failure))
             if status.kind == "file":
-                return Found(_key(real), (location,), status.size, status.version)
+                return ImageFile(_key(real), (location,), status.size, status.version)
             error = RowError("not an image", f"{location} is a folder or a device; name an image file")
-            return Found(_key(real), (location,), status.size, status.version, error=error)
+            return ImageFile(_key(real), (location,), status.size, status.version, error=error)
         error = RowError(
-            MISSING, f"tried {', '.join(each[:300] for each in tried)}; fix the path or give --media-dir"
+            MISSING,
+            f"tried {', '.join(location[:300] for location in tried)}; fix the path or give --media-dir",
         )
-        return Found(_key(tried[0]), tuple(tried), 0, error=error)
+        return ImageFile(_key(tried[0]), tuple(tried), 0, error=error)
 
     def _candidates(self, reference: str, base: str) -> Iterator[str]:
         for spelling in _spellings(reference):

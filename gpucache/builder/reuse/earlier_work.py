@@ -1,145 +1,119 @@
-"""Decides what earlier work still holds. Resuming, appending and finding a cache stale are all this."""
+"""Compares each chunk with the parts that begin at the same row.
 
-import contextlib
+Resuming a killed build, appending to a cache and finding that a row has changed are all this.
+"""
+
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
-
-import xxhash
+from typing import NamedTuple
 
 from gpucache.builder.job import Job
 from gpucache.builder.overlap import Overlapper
-from gpucache.builder.parts import Part, Stamp, parts_by_first_row, read_part, write_part
-from gpucache.builder.read.chunks import Chunk, origin_of
-from gpucache.builder.read.media import Found
+from gpucache.builder.read.chunks import Chunk
+from gpucache.builder.read.media import ImageFile
+from gpucache.builder.reuse.freshness import stale
 from gpucache.errors import CacheError, StaleCacheError
-from gpucache.recipes.fingerprint import setting_differences, tokenizer_differences
-from gpucache.sources.source import Source
 from gpucache.sources.storage import Storage
 from gpucache.store.files import File, open_checked, seal
-from gpucache.store.manifest import Manifest, digest
+from gpucache.store.hashes import ROW_HASH_BYTES, image_hash
+from gpucache.store.manifest import Manifest
+from gpucache.store.parts import ImageStamp, Part, origin_of, parts_by_first_row, read_part, write_part
+
+_HASHED_AT_ONCE = 16
 
 
-def stale(job: Job, change: str) -> StaleCacheError:
-    return StaleCacheError(f"{job.out} is out of date: {change}. Pass --overwrite to rebuild it.")
-
-
-def source_stamps(job: Job, sources: Sequence[Source]) -> list[dict[str, Any]]:
-    """Equal stamps mean that the same rows would be read, and their images sought in the same places."""
-    stamps = []
-    for source in sources:
-        reading = {**vars(source.options), "storage_options": None, "columns": dict(source.options.columns)}
-        stamp = source.stamp and digest([source.stamp, reading, job.media_dir, job.allow_urls])
-        stamps.append({"name": source.name, "stamp": stamp})
-    return stamps
-
-
-def require_same_settings(job: Job, old: Manifest) -> None:
-    recipe = job.recipe
-    changes = tokenizer_differences(old.tokenizer, recipe.processor, templated=recipe.name.startswith("chat"))
-    if old.recipe != recipe.name:
-        changes.append(f"the recipe (was {old.recipe}, now {recipe.name})")
-    else:
-        changes += setting_differences(old.settings, recipe.settings())
-    changes += setting_differences(old.policies, job.policies())
-    if changes:
-        raise stale(job, f"it differs in {'; '.join(changes)}")
-
-
-def is_current(job: Job, old: Manifest, sources: Sequence[Source]) -> bool:
-    """The quick answer, from sizes and times alone. After a no, the rows are compared by content."""
-    stamps = [entry["stamp"] for entry in source_stamps(job, sources)]
-    if None in stamps or stamps != [entry["stamp"] for entry in old.sources]:
-        return False
-    storage = Storage(job.storage_options)
-
-    def unchanged(stamp: Stamp) -> bool:
-        for location in stamp.locations:
-            with contextlib.suppress(OSError, ValueError):
-                return storage.stat(location)[:2] == (stamp.size, stamp.version) and not stamp.retry
-        return stamp.retry or not stamp.locations
-
-    images = (stamp for file in old.parts for stamp in read_part(job.out, file.name).stamps)
-    return all(Overlapper().map(unchanged, images))
+class Candidate(NamedTuple):
+    name: str
+    part: Part
+    published: bool  # so a chunk that contradicts it makes the cache stale
 
 
 class EarlierWork:
     """The parts of unfinished builds, and of the published cache unless it is being overwritten."""
 
-    def __init__(self, job: Job, settings: str, old: Manifest | None, *, resume: bool) -> None:
+    def __init__(self, job: Job, provenance: str, old: Manifest | None, *, resume: bool) -> None:
         self._job = job
-        self._settings = settings
+        self._provenance = provenance
         self._published = {file.name for file in old.parts} if old else set()
         self._names = parts_by_first_row(job.out) if resume else {}
         self._storage = Storage(job.storage_options)
         self._overlapper = Overlapper()
-        self._binding: Part | None = None
-        self._candidates: list[tuple[str, Part]] = []
 
-    def rows_at(self, first_row: int) -> int | None:
-        """Load the parts that begin here. A chunk must be cut to their length to be compared with them."""
-        self._binding, self._candidates = None, []
+    def load_candidates(self, first_row: int) -> list[Candidate]:
+        """The parts that begin at this row, the published one first. Cut the chunk to the first's size."""
+        candidates: list[Candidate] = []
         for name in self._names.pop(first_row, ()):
             if name not in self._published:
-                with contextlib.suppress(CacheError):  # a kill may have cut it short
-                    part = read_part(self._job.out, name)
-                    for shard in part.shards():
-                        open_checked(self._job.out, shard).close()
-                    self._candidates += [(name, part)] * (part.settings == self._settings)
+                part = self._load_unpublished(name)
+                if part is not None and part.provenance == self._provenance:
+                    candidates.append(Candidate(name, part, published=False))
             elif not self._job.overwrite:
-                self._binding = read_part(self._job.out, name)
-                self._candidates.insert(0, (name, self._binding))
-        return len(self._candidates[0][1]) if self._candidates else None
+                candidates.insert(0, Candidate(name, read_part(self._job.out, name), published=True))
+        return candidates
 
-    def reuse(self, chunk: Chunk) -> File | None:
+    def reuse(self, chunk: Chunk, candidates: list[Candidate]) -> File | None:
         """A part that holds for `chunk`. Raises if the chunk contradicts the published cache."""
-        for name, part in self._candidates:
+        for name, part, published in candidates:
             try:
                 stamps = self._compare(part, chunk)
             except StaleCacheError:
-                if part is self._binding:
+                if published:
                     raise
                 continue
             if stamps is None:
                 continue
-            if (stamps, chunk.origins) == (part.stamps, part.origins):
+            if stamps == part.images.stamps and chunk.origins == part.origins:
                 return seal(self._job.out / name)
             # Noting the new names and times spares the next run from hashing the files again.
-            return write_part(self._job.out, dataclasses.replace(part, stamps=stamps, origins=chunk.origins))
+            images = dataclasses.replace(part.images, stamps=stamps)
+            return write_part(self._job.out, dataclasses.replace(part, images=images, origins=chunk.origins))
         return None
 
-    def _compare(self, part: Part, chunk: Chunk) -> list[Stamp] | None:
+    def _load_unpublished(self, name: str) -> Part | None:
+        try:
+            part = read_part(self._job.out, name)
+            for shard in part.shards():
+                open_checked(self._job.out, shard).close()
+        except CacheError:  # a kill may have cut it short
+            return None
+        return part
+
+    def _compare(self, part: Part, chunk: Chunk) -> list[ImageStamp] | None:
         """Fresh stamps if the part holds, and None if the chunk only needs doing again."""
-        for row in range(len(chunk) * (part.row_hashes != chunk.row_hashes)):
-            if part.row_hashes[8 * row : 8 * row + 8] != chunk.row_hashes[8 * row : 8 * row + 8]:
-                source, number = origin_of(chunk.origins, row)
-                raise stale(self._job, f"row {number} of {source} has changed")
-        if len(chunk) < len(part):
-            source, number = origin_of(part.origins, len(chunk))
-            raise stale(self._job, f"its rows from row {number} of {source} on are gone")
+        if part.row_hashes != chunk.row_hashes:
+            self._require_same_rows(part, chunk)
         if part.numbering != chunk.numbering:
             return None
-        stamps = list(self._overlapper.map(self._restamp, zip(part.stamps, chunk.images, strict=True), 16))
+        pairs = zip(part.images.stamps, chunk.new_images, strict=True)
+        stamps = list(self._overlapper.map(lambda pair: self._restamp(*pair), pairs, _HASHED_AT_ONCE))
         return None if None in stamps else [stamp for stamp in stamps if stamp is not None]
 
-    def _restamp(self, pair: tuple[Stamp, Found]) -> Stamp | None:
-        old, found = pair
-        new = old._replace(locations=found.locations, size=found.size, version=found.version)
+    def _require_same_rows(self, part: Part, chunk: Chunk) -> None:
+        for row in range(len(chunk)):
+            place = slice(row * ROW_HASH_BYTES, (row + 1) * ROW_HASH_BYTES)
+            if part.row_hashes[place] != chunk.row_hashes[place]:
+                source, number = origin_of(chunk.origins, row)
+                raise stale(self._job, f"row {number} of {source} has changed")
+        source, number = origin_of(part.origins, len(chunk))
+        raise stale(self._job, f"its rows from row {number} of {source} on are gone")
+
+    def _restamp(self, old: ImageStamp, file: ImageFile) -> ImageStamp | None:
+        """None if an image that was missing may now be read."""
+        new = old._replace(locations=file.locations, size=file.size, version=file.version)
         if old.retry:
-            return new if found.error is not None and not found.version else None
-        if new == old and (found.version or not found.locations):
+            still_missing = file.error is not None and not file.version
+            return new if still_missing else None
+        is_embedded = not file.locations
+        if new == old and (file.version or is_embedded):
             return old
-        name = (old.locations or ("in a row",))[0]
-        if found.error is not None and old.digest is not None:
+        name = old.locations[0] if old.locations else "in a row"
+        if file.error is not None and old.hash is not None:
             raise stale(self._job, f"the image {name} is gone or unreadable")
-        if old.size != found.size or (old.digest is not None and old.digest != self._digest(found)):
-            raise stale(self._job, f"the image {(found.locations or (name,))[0]} has changed")
+        if old.size != file.size or (old.hash is not None and old.hash != self._hash(file)):
+            raise stale(self._job, f"the image {file.location or name} has changed")
         return new
 
-    def _digest(self, found: Found) -> int | None:
+    def _hash(self, file: ImageFile) -> int | None:
         try:
-            return xxhash.xxh3_64_intdigest(
-                self._storage.read(found.locations[0], self._job.images.max_image_bytes)
-            )
+            return image_hash(self._storage.read(file.location, self._job.images.max_image_bytes))
         except OSError:
             return None

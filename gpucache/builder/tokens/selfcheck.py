@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from gpucache.builder.images.check import Stored, check_image
+from gpucache.builder.images.check import StoredImage, check_image
 from gpucache.builder.job import Job
-from gpucache.builder.read.chunks import Chunk, origin_of
-from gpucache.builder.workers.worker import encode
+from gpucache.builder.read.chunks import Chunk
+from gpucache.builder.tokens.write import encode
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import upright_picture
 from gpucache.errors import DataError, ModelError, RowError
@@ -22,6 +22,7 @@ from gpucache.recipes.stock import Stock
 from gpucache.recipes.template import TemplateEncoder
 from gpucache.sources.example import Example, Turn
 from gpucache.sources.storage import Storage
+from gpucache.store.parts import origin_of
 
 _ROWS_CHECKED = 3
 _ROWS_BEFORE_GIVING_UP = 200
@@ -68,15 +69,15 @@ def _require_an_encodable_row(job: Job, chunk: Chunk) -> None:
 
 def _rows(
     job: Job, chunk: Chunk, encoder: TemplateEncoder
-) -> Iterator[tuple[str, Example, list[Stored], float]]:
+) -> Iterator[tuple[str, Example, list[StoredImage], float]]:
     """The first rows that differ in their turns or in how many images they have."""
     storage, shapes = Storage(job.storage_options), set()
-    for row, (example, numbers) in enumerate(zip(chunk.examples, chunk.numbers, strict=True)):
+    for row, (example, numbers) in enumerate(zip(chunk.examples, chunk.image_numbers, strict=True)):
         if isinstance(example, RowError) or encoder.has_reserved(example) or len(numbers) > _ROWS_CHECKED:
             continue
         shape = len(example.turns), len(numbers)
         found = [
-            chunk.images[number - chunk.first_image] for number in numbers if number >= chunk.first_image
+            chunk.new_images[number - chunk.first_image] for number in numbers if number >= chunk.first_image
         ]
         usable = [each for each in found if not each.error and each.size <= job.images.max_image_bytes]
         if shape in shapes or len(usable) < len(numbers):
@@ -94,7 +95,7 @@ def _rows(
             return
 
 
-def _probes(job: Job) -> Iterator[tuple[str, Example, list[Stored], float]]:
+def _probes(job: Job) -> Iterator[tuple[str, Example, list[StoredImage], float]]:
     """Sizes that the first rows may lack: tiny, wide and large."""
     example = Example((Turn("user", (None, "What is this?")), Turn("assistant", ("A test.",))), (b"",))
     for height, width in _PROBE_SIZES if job.recipe.pixels else ():
@@ -102,11 +103,11 @@ def _probes(job: Job) -> Iterator[tuple[str, Example, list[Stored], float]]:
         content = io.BytesIO()
         Image.fromarray(coarse).resize((width, height)).save(content, "PNG", compress_level=0)
         where = f"A test picture of {width} x {height}"
-        yield where, example, [Stored(content.getvalue(), height, width, 1)], _PROBE_TOLERANCE
+        yield where, example, [StoredImage(content.getvalue(), height, width, 1)], _PROBE_TOLERANCE
 
 
 def _difference(
-    recipe: Chat, example: Example, tokens: Tokens, stored: Sequence[Stored], tolerance: float
+    recipe: Chat, example: Example, tokens: Tokens, stored: Sequence[StoredImage], tolerance: float
 ) -> str | None:
     images = [
         EncodedImage(

@@ -14,18 +14,18 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
-def spellings(processor: Any, ids: Iterable[int]) -> list[tuple[int, bytes]]:
+def spellings(processor: Any, ids: Iterable[int]) -> dict[int, bytes]:
     tokenizer = tokenizer_of(processor)
     if not hasattr(tokenizer, "get_vocab"):
-        return []
-    tokens = {number: token for token, number in tokenizer.get_vocab().items()}
-    byte_level = any(
-        "Ġ" in str(tokens.get(each)) for each in tokenizer.encode("a b", add_special_tokens=False)
-    )
-    added = getattr(tokenizer, "added_tokens_decoder", {})
-    return [
-        (each, _spell(tokens[each], byte_level and each not in added)) for each in sorted(tokens.keys() & ids)
-    ]
+        return {}
+    tokens = {token_id: token for token, token_id in tokenizer.get_vocab().items()}
+    with_a_space = tokenizer.encode("a b", add_special_tokens=False)
+    is_byte_level = any("Ġ" in str(tokens.get(token_id)) for token_id in with_a_space)
+    added = getattr(tokenizer, "added_tokens_decoder", {})  # these are spelled as they are
+    return {
+        token_id: _spell(tokens[token_id], is_byte_level and token_id not in added)
+        for token_id in tokens.keys() & ids
+    }
 
 
 def _spell(token: str | bytes, byte_level: bool) -> bytes:

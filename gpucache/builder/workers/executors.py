@@ -6,16 +6,15 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import NamedTuple
 
 from gpucache._host import usable_cpus
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
-from gpucache.builder.workers.worker import Worker
-from gpucache.errors import CacheError
+from gpucache.builder.workers.ray_executor import on_ray
+from gpucache.builder.workers.worker import Executor, Worker, worker_died
 from gpucache.store.files import File
 
 # One coordinator cannot feed more than this.
@@ -23,27 +22,13 @@ _MOST_DEFAULT_WORKERS = 32
 _worker: Worker | None = None
 
 
-class Executor(NamedTuple):
-    submit: Callable[[Chunk], Future[File]]
-    slots: int
-
-
 def open_executor(job: Job, worker: Worker) -> contextlib.AbstractContextManager[Executor]:
     if job.ray_address is not None:
-        from gpucache.builder.workers.ray_executor import on_ray
-
         return on_ray(job, worker)
     workers = job.workers or min(usable_cpus(), _MOST_DEFAULT_WORKERS)
     if workers == 1 or multiprocessing.current_process().daemon:  # a daemon may not have children
         return contextlib.nullcontext(Executor(lambda chunk: _finished(worker(chunk)), 1))
     return _on_forks(worker, workers)
-
-
-def worker_died(detail: object) -> CacheError:
-    return CacheError(
-        f"A worker died ({detail}), most often because memory ran out. Finished work is kept: run the same "
-        "command again to resume, with fewer --workers if it recurs."
-    )
 
 
 def _finished(file: File) -> Future[File]:
@@ -57,16 +42,16 @@ def _on_forks(worker: Worker, workers: int) -> Iterator[Executor]:
     """Forked, so that any tokenizer object works and the user's script needs no `__main__` guard."""
     others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (worker, os.getpid()))
-    own = set()
+    children = set()
     try:
         started = pool.submit(int)  # forks now, before the coordinator has threads or torch
-        own = set(multiprocessing.active_children()) - others
+        children = set(multiprocessing.active_children()) - others
         started.result()
         yield Executor(lambda chunk: pool.submit(_build, chunk), workers)
     except BrokenProcessPool:
         raise worker_died("killed by a signal") from None
     except KeyboardInterrupt:
-        for process in own:
+        for process in children:
             process.kill()
         raise
     finally:

@@ -8,8 +8,7 @@ from typing import Any
 
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
-from gpucache.builder.workers.executors import Executor, worker_died
-from gpucache.builder.workers.worker import Worker
+from gpucache.builder.workers.worker import Executor, Worker, worker_died
 from gpucache.errors import CacheError, OptionError
 from gpucache.store.files import File
 from gpucache.store.manifest import MARKER
@@ -26,22 +25,21 @@ def on_ray(job: Job, worker: Worker) -> Iterator[Executor]:
         raise OptionError("--ray-address needs the extra `ray`: pip install ray") from None
     connected_already = ray.is_initialized()
     if not connected_already:
-        local: dict[str, Any] = {
-            "num_cpus": job.workers,
-            "include_dashboard": False,
-            "_node_ip_address": "127.0.0.1",
-        }
+        options: dict[str, Any] = {}
+        if job.ray_address == "local":
+            options = {"num_cpus": job.workers, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         try:
-            ray.init(job.ray_address, log_to_driver=False, **(local if job.ray_address == "local" else {}))
+            ray.init(job.ray_address, log_to_driver=False, **options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise OptionError(f"No Ray cluster answers at {job.ray_address!r}: {error}") from None
     try:
         # A task writes under fresh names, so Ray can rerun a lost one, and the sweep removes what it left.
-        task, shared = ray.remote(max_retries=_RETRIES)(_build), ray.put(worker)
+        task = ray.remote(max_retries=_RETRIES)(_build)
+        shared_worker = ray.put(worker)
         marker = str(job.out / MARKER)
 
         def submit(chunk: Chunk) -> Future[File]:
-            reference: Any = task.remote(shared, chunk, marker)
+            reference: Any = task.remote(shared_worker, chunk, marker)
             future: Future[File] = reference.future()
             return future
 

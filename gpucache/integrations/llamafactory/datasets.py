@@ -20,14 +20,13 @@ from gpucache.errors import OptionError, RowError, StaleCacheError
 from gpucache.integrations.llamafactory.encoder import encoder_settings, make_recipe
 from gpucache.loading.dataset import CachedDataset
 from gpucache.recipes.chat import Chat
-from gpucache.recipes.fingerprint import essential
 from gpucache.recipes.processors import model_config
 from gpucache.sources.discover import open_sources
 from gpucache.sources.example import Example, Turn
-from gpucache.sources.reader import Entry, read_entries
+from gpucache.sources.reader import ReadRow, read_rows
 from gpucache.sources.source import ReadOptions, Source
 from gpucache.sources.values import as_images, as_text, is_blank
-from gpucache.store.manifest import digest
+from gpucache.store.settings import digest, essential
 
 _COLUMNS = (
     "prompt",
@@ -78,7 +77,7 @@ def get_dataset(
             model=model_args.model_name_or_path,
             recipe=recipe,
             images=ImagePolicy(exif="ignore"),
-            processor_options=settings,
+            recipe_options=settings,
             media_dir=os.path.abspath(data_args.media_dir),
             workers=data_args.preprocessing_num_workers,
             max_rejected=max_rejected,
@@ -128,13 +127,11 @@ def _build(job: Job, listed: Sequence[Any], data_args: Any) -> None:
             (each, open_sources(os.path.join(data_args.dataset_dir, each.dataset_name), _reading(each)))
             for each in listed
         ]
-        entries = itertools.chain.from_iterable(
-            _entries(each, sources, data_args) for each, sources in groups
-        )
+        rows = itertools.chain.from_iterable(_rows(each, sources, data_args) for each, sources in groups)
         run_build(
             dataclasses.replace(job, overwrite=overwrite),
             [s for _, sources in groups for s in sources],
-            entries,
+            rows,
         )
 
     job.out.parent.mkdir(parents=True, exist_ok=True)
@@ -156,12 +153,10 @@ def _reading(listed: Any) -> ReadOptions:
     return ReadOptions(columns={**columns, "text": listed.prompt or "text"})
 
 
-def _entries(listed: Any, sources: Sequence[Source], data_args: Any) -> Iterator[Entry]:
+def _rows(listed: Any, sources: Sequence[Source], data_args: Any) -> Iterator[ReadRow]:
     converter = copy.copy(get_dataset_converter(listed.formatting, listed, data_args))
     converter._find_medias = lambda medias: medias  # found later, many at a time
-    return itertools.islice(
-        read_entries(sources, functools.partial(_example, converter)), data_args.max_samples
-    )
+    return itertools.islice(read_rows(sources, functools.partial(_example, converter)), data_args.max_samples)
 
 
 def _example(converter: Any, row: Mapping[str, Any], source: Source) -> Example:

@@ -1,0 +1,68 @@
+"""The manifest of an assembled cache."""
+
+import collections
+from collections.abc import Sequence
+
+from gpucache.builder.job import Job
+from gpucache.builder.publish.assembly import Assembly
+from gpucache.builder.reuse.freshness import source_stamps
+from gpucache.builder.tokens.vocabulary import spellings
+from gpucache.sources.source import Source
+from gpucache.store.index import Index, scan
+from gpucache.store.manifest import Manifest
+from gpucache.store.settings import Provenance
+from gpucache.store.vocabulary import write_vocabulary
+
+_IGNORED_KEYS_SHOWN = 12
+_LONGEST_KEY_SHOWN = 60
+
+
+def make_manifest(
+    job: Job, provenance: Provenance, assembly: Assembly, sources: Sequence[Source], extended: Manifest | None
+) -> Manifest:
+    """`extended` is the cache that this one adds to."""
+    if extended:
+        # Tokens added since the first build, or another pad token, must not make this another cache.
+        provenance = provenance._replace(settings=extended.settings)
+        if max(assembly.token_ids, default=0) < extended.tokenizer["size"]:
+            provenance = provenance._replace(tokenizer=extended.tokenizer)
+
+    index = Index(job.out, assembly.tables)
+    safe_length, notes = 0, assembly.notes.copy()
+    for sample_ids in scan(len(index)):
+        view = index.view(sample_ids)
+        safe_length = max(safe_length, job.recipe.safe_length(view))
+        notes.update(job.recipe.notes(view))
+    notes.update(_ignored_key_notes(sources))
+
+    return Manifest(
+        identity=provenance.digest(assembly.content_hashes),
+        model=extended.model if extended else job.model,
+        recipe=provenance.recipe,
+        encoder_version=provenance.encoder_version,
+        settings=provenance.settings,
+        tokenizer=provenance.tokenizer,
+        policies=provenance.policies,
+        sources=source_stamps(job, sources),
+        samples=assembly.samples,
+        images=assembly.images,
+        tokens=assembly.tokens,
+        rejections=dict(assembly.rejections.most_common()),
+        notes={note: count for note, count in notes.items() if count > 0},
+        safe_length=safe_length,
+        tables=assembly.tables,
+        vocabulary=write_vocabulary(job.out, spellings(job.recipe.processor, assembly.token_ids)),
+        record_shards=assembly.record_shards,
+        image_shards=assembly.image_shards,
+        parts=assembly.parts,
+    )
+
+
+def _ignored_key_notes(sources: Sequence[Source]) -> dict[str, int]:
+    ignored = collections.Counter[str]()
+    for source in sources:
+        ignored.update(source.ignored)
+    return {
+        f"rows with the ignored key {key[:_LONGEST_KEY_SHOWN]!r}": count
+        for key, count in ignored.most_common(_IGNORED_KEYS_SHOWN)
+    }

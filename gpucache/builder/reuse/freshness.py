@@ -1,0 +1,71 @@
+"""Whether a published cache is still what its job would build, as far as sizes and times can tell."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+from gpucache.builder.job import Job
+from gpucache.builder.overlap import Overlapper
+from gpucache.errors import StaleCacheError
+from gpucache.recipes.fingerprint import tokenizer_differences
+from gpucache.sources.source import Source
+from gpucache.sources.storage import Storage
+from gpucache.store.hashes import source_stamp
+from gpucache.store.manifest import Manifest, SourceStamp
+from gpucache.store.parts import ImageStamp, read_part
+from gpucache.store.settings import POLICY_DEFAULTS, differences
+
+
+def stale(job: Job, change: str) -> StaleCacheError:
+    return StaleCacheError(f"{job.out} is out of date: {change}. Pass --overwrite to rebuild it.")
+
+
+def require_same_settings(job: Job, old: Manifest) -> None:
+    recipe = job.recipe
+    changes = tokenizer_differences(old.tokenizer, recipe.processor, templated=recipe.name.startswith("chat"))
+    if old.recipe != recipe.name:
+        changes.append(f"the recipe (was {old.recipe}, now {recipe.name})")
+    else:
+        changes += differences(old.settings, recipe.settings(), {})
+    changes += differences(old.policies, job.policies(), POLICY_DEFAULTS)
+    if changes:
+        raise stale(job, f"it differs in {'; '.join(changes)}")
+
+
+def source_stamps(job: Job, sources: Sequence[Source]) -> list[SourceStamp]:
+    return [SourceStamp(source.name, _stamp_of(job, source)) for source in sources]
+
+
+def is_current(job: Job, old: Manifest, sources: Sequence[Source]) -> bool:
+    """The quick answer, from sizes and times alone. After a no, the rows are compared by content."""
+    stamps = [_stamp_of(job, source) for source in sources]
+    if None in stamps or stamps != [source.stamp for source in old.sources]:
+        return False
+    images = (stamp for file in old.parts for stamp in read_part(job.out, file.name).images.stamps)
+    is_unchanged = functools.partial(_is_unchanged, Storage(job.storage_options))
+    return all(Overlapper().map(is_unchanged, images))
+
+
+def _stamp_of(job: Job, source: Source) -> str | None:
+    if not source.stamp:
+        return source.stamp
+    options = source.options
+    return source_stamp(
+        source.stamp,
+        encoding=options.encoding,
+        columns=options.columns,
+        max_row_bytes=options.max_row_bytes,
+        max_json_depth=options.max_json_depth,
+        max_images=options.max_images,
+        media_dir=job.media_dir,
+        allow_urls=job.allow_urls,
+    )
+
+
+def _is_unchanged(storage: Storage, stamp: ImageStamp) -> bool:
+    for location in stamp.locations:
+        with contextlib.suppress(OSError, ValueError):
+            now = storage.stat(location)
+            return now.size == stamp.size and now.version == stamp.version and not stamp.retry
+    was_missing, is_embedded = stamp.retry, not stamp.locations
+    return was_missing or is_embedded

@@ -1,0 +1,197 @@
+"""A part: what became of one chunk. It is written after the chunk's shards, so it vouches for them.
+
+Parts are the build's whole memory: the index is made from them, and a rerun compares the data with them.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+import xxhash
+
+from gpucache.store.files import (
+    NAME,
+    File,
+    damaged,
+    file_from_stored,
+    file_to_stored,
+    new_path,
+    open_inside,
+    seal,
+)
+from gpucache.store.hashes import ROW_HASH_BYTES
+from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
+from gpucache.store.table import Entries
+
+_CHECKSUM_BYTES = 8
+
+
+class Origin(NamedTuple):
+    """Consecutive rows of one source."""
+
+    source: str
+    first_row: int  # counted from 1
+    rows: int
+
+
+class ImageStamp(NamedTuple):
+    """How an image's file was found."""
+
+    locations: tuple[str, ...]
+    size: int
+    version: str
+    hash: int | None  # of its content; None if it was not read
+    retry: bool  # it was missing or unreadable, which can pass
+
+
+class Failure(NamedTuple):
+    number: int  # a row's in its chunk, or an image's in the cache
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartImages:
+    """Of each image that no earlier chunk names."""
+
+    stamps: list[ImageStamp]
+    entries: Entries  # for the index, but for the shard's number
+    failures: list[Failure]
+    notes: dict[str, int]
+    shard: File | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartRecords:
+    """Entries for the index, but for what counts over the whole cache."""
+
+    samples: Entries
+    slots: Entries
+    spans: Entries
+    sample_rows: list[int]  # the chunk's row that each sample comes from
+    failures: list[Failure]
+    token_ids: list[int]
+    shard: File | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    provenance: str  # its digest
+    first_row: int
+    first_image: int
+    origins: list[Origin]
+    row_hashes: bytes
+    numbering: str
+    images: PartImages
+    records: PartRecords
+
+    def __len__(self) -> int:
+        return len(self.row_hashes) // ROW_HASH_BYTES
+
+    def shards(self) -> list[File]:
+        return [shard for shard in (self.records.shard, self.images.shard) if shard is not None]
+
+
+def origin_of(origins: Sequence[Origin], row: int) -> tuple[str, int]:
+    """The source, and the row number there, of a chunk's row."""
+    for origin in origins:
+        if row < origin.rows:
+            return origin.source, origin.first_row + row
+        row -= origin.rows
+    raise IndexError(row)
+
+
+def write_part(folder: Path, part: Part) -> File:
+    content = msgpack.packb(_to_stored(part), unicode_errors="surrogatepass")
+    path = new_path(folder, f"part-{part.first_row}", "msgpack")
+    path.write_bytes(content + xxhash.xxh3_64_digest(content))
+    return seal(path)
+
+
+def read_part(folder: Path, name: str) -> Part:
+    with open_inside(folder / name) as stream:
+        whole = stream.read()
+    content, checksum = whole[:-_CHECKSUM_BYTES], whole[-_CHECKSUM_BYTES:]
+    if xxhash.xxh3_64_digest(content) != checksum:
+        raise damaged(folder / name, "fails its checksum")
+    return _from_stored(msgpack.unpackb(content, unicode_errors="surrogatepass"))
+
+
+def parts_by_first_row(folder: Path) -> dict[int, list[str]]:
+    names: dict[int, list[str]] = {}
+    for name in sorted(os.listdir(folder)):
+        match = NAME.fullmatch(name)
+        if match and match["kind"] == "part" and match["number"]:
+            names.setdefault(int(match["number"]), []).append(name)
+    return names
+
+
+def _to_stored(part: Part) -> dict[str, Any]:
+    images, records = part.images, part.records
+    return {
+        "settings": part.provenance,
+        "first_row": part.first_row,
+        "first_image": part.first_image,
+        "origins": [(origin.source, origin.first_row, origin.rows) for origin in part.origins],
+        "row_hashes": part.row_hashes,
+        "numbering": part.numbering,
+        "stamps": [
+            (stamp.locations, stamp.size, stamp.version, stamp.hash, stamp.retry) for stamp in images.stamps
+        ],
+        "tables": {
+            "images": images.entries.tobytes(),
+            "samples": records.samples.tobytes(),
+            "slots": records.slots.tobytes(),
+            "spans": records.spans.tobytes(),
+        },
+        "sample_rows": records.sample_rows,
+        "row_errors": [(failure.number, failure.kind, failure.detail) for failure in records.failures],
+        "image_errors": [(failure.number, failure.kind, failure.detail) for failure in images.failures],
+        "notes": images.notes,
+        "token_ids": records.token_ids,
+        "record_shard": records.shard and file_to_stored(records.shard),
+        "image_shard": images.shard and file_to_stored(images.shard),
+    }
+
+
+def _from_stored(fields: Mapping[str, Any]) -> Part:
+    tables = fields["tables"]
+    images = PartImages(
+        stamps=[
+            ImageStamp(locations=tuple(locations), size=size, version=version, hash=hash, retry=retry)
+            for locations, size, version, hash, retry in fields["stamps"]
+        ],
+        entries=np.frombuffer(tables["images"], IMAGE),
+        failures=_failures(fields["image_errors"]),
+        notes=fields["notes"],
+        shard=fields["image_shard"] and file_from_stored(fields["image_shard"]),
+    )
+    records = PartRecords(
+        samples=np.frombuffer(tables["samples"], SAMPLE),
+        slots=np.frombuffer(tables["slots"], SLOT),
+        spans=np.frombuffer(tables["spans"], SPAN),
+        sample_rows=fields["sample_rows"],
+        failures=_failures(fields["row_errors"]),
+        token_ids=fields["token_ids"],
+        shard=fields["record_shard"] and file_from_stored(fields["record_shard"]),
+    )
+    return Part(
+        provenance=fields["settings"],
+        first_row=fields["first_row"],
+        first_image=fields["first_image"],
+        origins=[
+            Origin(source=source, first_row=first, rows=rows) for source, first, rows in fields["origins"]
+        ],
+        row_hashes=fields["row_hashes"],
+        numbering=fields["numbering"],
+        images=images,
+        records=records,
+    )
+
+
+def _failures(stored: Sequence[Any]) -> list[Failure]:
+    return [Failure(number=number, kind=kind, detail=detail) for number, kind, detail in stored]
