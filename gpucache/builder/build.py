@@ -14,11 +14,11 @@ from gpucache.builder.coordinator import run_build
 from gpucache.builder.job import ImagePolicy, Job
 from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.recipes.chat import Chat
+from gpucache.recipes.encoders.template import TrainOn, tokenizer_of
 from gpucache.recipes.processors import is_name, load_processor, model_config, with_overrides
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.registry import default_recipe, is_built_in, make_recipe
-from gpucache.recipes.stock import Stock
-from gpucache.recipes.template import TrainOn, tokenizer_of
+from gpucache.recipes.visions.stock import Stock
 from gpucache.sources.discover import Data, open_sources
 from gpucache.sources.example import Example
 from gpucache.sources.reader import ReadRow, read_by_schema

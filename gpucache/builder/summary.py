@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpucache._text import human_bytes, printable
 from gpucache.recipes.registry import is_built_in
-from gpucache.recipes.stock import Stock
+from gpucache.recipes.visions.stock import Stock
 from gpucache.store.manifest import FITTED_BYTES_NOTE, RAW_BYTES_NOTE, REJECTED, Manifest
 
 _FIT_WORTH_MENTIONING = 4  # times smaller

@@ -22,7 +22,7 @@ from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import turn_upright
 from gpucache.errors import CacheError
-from gpucache.loading.samples import Samples
+from gpucache.loading.samples.cached import Samples
 from gpucache.store.cache import Cache
 from gpucache.store.files import open_inside
 from gpucache.store.index import scan

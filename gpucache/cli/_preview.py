@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpucache.decode.jobs import EncodedImage
-from gpucache.loading.samples import Blocks, Samples
+from gpucache.loading.samples.cached import Blocks, Samples
 from gpucache.recipes.geometry import Geometry, Resize
 from gpucache.recipes.recipe import IGNORE, Expansion, Recipe, Segment, Tokens
-from gpucache.recipes.seq2seq import Seq2Seq
+from gpucache.recipes.tasks.seq2seq import Seq2Seq
 from gpucache.store.cache import Cache
 from gpucache.store.index import scan
 from gpucache.store.records import record_text

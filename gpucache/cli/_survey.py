@@ -10,14 +10,14 @@ import numpy as np
 
 from gpucache._numbers import Ints
 from gpucache.errors import OptionError
-from gpucache.loading.samples import Blocks, Samples, samples_of
+from gpucache.loading.samples.cached import Blocks, Samples, samples_of
 from gpucache.plan.order import WINDOW, Order
 from gpucache.plan.selection import Selection
 from gpucache.plan.steps import Plan
 from gpucache.recipes.recipe import padded_length
 from gpucache.recipes.registry import is_built_in, restore_recipe
-from gpucache.recipes.stock import Stock
-from gpucache.recipes.visualglm import VisualGlm
+from gpucache.recipes.tasks.visualglm import VisualGlm
+from gpucache.recipes.visions.stock import Stock
 from gpucache.store.cache import Cache
 from gpucache.store.index import scan
 

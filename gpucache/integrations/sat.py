@@ -8,8 +8,8 @@ from gpucache.loading.batch import Batch
 from gpucache.loading.collator import Collator
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.decoder import Decoder
-from gpucache.loading.samples import Item
-from gpucache.recipes.visualglm import IMAGE_LENGTH
+from gpucache.loading.samples.cached import Item
+from gpucache.recipes.tasks.visualglm import IMAGE_LENGTH
 
 __all__ = ["CachedData"]
 

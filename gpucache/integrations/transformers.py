@@ -24,7 +24,7 @@ from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.loader import GpuCachedLoader
 from gpucache.recipes.chat import require_packable_model
 from gpucache.recipes.recipe import IGNORE
-from gpucache.recipes.seq2seq import Seq2Seq
+from gpucache.recipes.tasks.seq2seq import Seq2Seq
 
 __all__ = ["CachedTrainer", "CachedTrainerMixin"]
 

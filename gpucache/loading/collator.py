@@ -15,10 +15,10 @@ from gpucache.decode.jobs import EncodedImage
 from gpucache.errors import ModelError
 from gpucache.loading.dataset import CachedDataset, as_dataset
 from gpucache.loading.ranks import resolve_ranks
-from gpucache.loading.samples import Item
+from gpucache.loading.samples.cached import Item
 from gpucache.plan.steps import Step
 from gpucache.recipes.recipe import IGNORE, Segment
-from gpucache.recipes.stock import Stock
+from gpucache.recipes.visions.stock import Stock
 
 ENCODED = "encoded"
 

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.errors import OptionError, require_choice, require_integers
-from gpucache.loading.samples import Blocks, Item, samples_of
+from gpucache.loading.samples.cached import Blocks, Item, samples_of
 from gpucache.plan.selection import Selection, in_validation
 from gpucache.recipes.fingerprint import require_same_model
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.registry import restore_recipe
-from gpucache.recipes.stock import Stock
+from gpucache.recipes.visions.stock import Stock
 from gpucache.store.cache import Cache
 from gpucache.store.index import scan
 

@@ -22,7 +22,7 @@ from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.loading.batch import Batch
 from gpucache.loading.collator import ENCODED, Encoded
 from gpucache.loading.dataset import CachedDataset, as_dataset
-from gpucache.recipes.stock import Stock
+from gpucache.recipes.visions.stock import Stock
 from gpucache.store.index import Index
 
 # More threads than this only contend for the GIL.

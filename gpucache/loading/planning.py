@@ -3,7 +3,7 @@
 from gpucache.errors import OptionError
 from gpucache.loading.dataset import CachedDataset
 from gpucache.plan.order import Order
-from gpucache.recipes.stock import Stock
+from gpucache.recipes.visions.stock import Stock
 
 
 def make_order(

@@ -8,8 +8,8 @@ import numpy as np
 from gpucache._numbers import Ints
 from gpucache.plan.packing import pack
 from gpucache.plan.permutation import derive_key, permute
-from gpucache.plan.rows import CELLS, LENGTH, TARGET_LENGTH, Rows
 from gpucache.plan.selection import Selection
+from gpucache.plan.sequences import CELLS, LENGTH, TARGET_LENGTH, Rows
 
 # Saved positions count windows, so these sizes are part of the state's version.
 WINDOW = 16384

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpucache._numbers import Ints
 from gpucache.plan.order import Order
-from gpucache.plan.rows import CELLS, LENGTH, SUPERVISED, TARGET_LENGTH, Rows
+from gpucache.plan.sequences import CELLS, LENGTH, SUPERVISED, TARGET_LENGTH, Rows
 
 
 class Position(NamedTuple):

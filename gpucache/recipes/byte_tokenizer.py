@@ -1,7 +1,7 @@
 """`--model bytes`: each byte of UTF-8 is a token, so that nothing needs a download."""
 
+from gpucache.recipes.encoders.template import TrainOn, supervised_turns, without_slots
 from gpucache.recipes.recipe import Tokens
-from gpucache.recipes.template import TrainOn, supervised_turns, without_slots
 from gpucache.sources.example import Example
 
 _SPECIAL = ["<pad>", "<bos>", "<eos>", "[gMASK]", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]

@@ -9,6 +9,7 @@ import numpy as np
 from gpucache._numbers import Ints
 from gpucache._versions import require_transformers
 from gpucache.errors import OptionError, RowError
+from gpucache.recipes.encoders.template import TemplateEncoder, TrainOn, tokenizer_of
 from gpucache.recipes.recipe import (
     IGNORE,
     Recipe,
@@ -18,7 +19,6 @@ from gpucache.recipes.recipe import (
     pad_rows,
     padded_length,
 )
-from gpucache.recipes.template import TemplateEncoder, TrainOn, tokenizer_of
 from gpucache.sources.example import Example
 
 # Tested to confine attention by position IDs. Recurrent, linear-attention and ALiBi models do not.

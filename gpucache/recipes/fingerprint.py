@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpucache.errors import ModelError
+from gpucache.recipes.encoders.template import tokenizer_of
 from gpucache.recipes.processors import load_processor, with_overrides
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.registry import make_recipe
-from gpucache.recipes.template import tokenizer_of
 from gpucache.store.manifest import Manifest
 from gpucache.store.settings import differences as setting_differences
 from gpucache.store.settings import digest

@@ -9,7 +9,7 @@ from typing import Any
 from gpucache._versions import transformers_release, transformers_version
 from gpucache.errors import ModelError, OptionError
 from gpucache.recipes.byte_tokenizer import ByteTokenizer
-from gpucache.recipes.vision_chat import edge
+from gpucache.recipes.visions.family import edge
 
 # Later versions ask a tokenizer for its vocabulary before ChatGLM-6B's has loaded it.
 _NEWEST_FOR_CHATGLM = (4, 33)

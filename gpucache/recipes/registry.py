@@ -8,16 +8,16 @@ from typing import Any
 from gpucache.errors import CacheError, ModelError, OptionError
 from gpucache.recipes import byte_tokenizer
 from gpucache.recipes.chat import Chat
-from gpucache.recipes.llamafactory import FactoryChat, FactoryLlava, FactoryQwenVl, FactoryText
-from gpucache.recipes.llava import Llava
-from gpucache.recipes.qwen_vl import QwenVl
+from gpucache.recipes.encoders.template import TrainOn, tokenizer_of
 from gpucache.recipes.recipe import Recipe
-from gpucache.recipes.seq2seq import Seq2Seq
-from gpucache.recipes.smolvlm import SmolVlm
-from gpucache.recipes.stock import Stock
-from gpucache.recipes.template import TrainOn, tokenizer_of
-from gpucache.recipes.text import Text
-from gpucache.recipes.visualglm import VisualGlm
+from gpucache.recipes.tasks.pretraining import Text
+from gpucache.recipes.tasks.seq2seq import Seq2Seq
+from gpucache.recipes.tasks.visualglm import VisualGlm
+from gpucache.recipes.visions.llamafactory import FactoryChat, FactoryLlava, FactoryQwenVl, FactoryText
+from gpucache.recipes.visions.llava import Llava
+from gpucache.recipes.visions.qwen_vl import QwenVl
+from gpucache.recipes.visions.smolvlm import SmolVlm
+from gpucache.recipes.visions.stock import Stock
 from gpucache.store.manifest import Manifest
 
 FAMILIES: tuple[type[Chat], ...] = (QwenVl, SmolVlm, Llava)

@@ -109,7 +109,7 @@ def test_grids_and_pixels_equal_its_own_at_every_size(tmp_path, backend):
     from llamafactory.data.mm_plugin import get_mm_plugin
 
     from gpucache import GpuCachedLoader
-    from gpucache.recipes.llamafactory import FactoryQwenVl
+    from gpucache.recipes.visions.llamafactory import FactoryQwenVl
 
     processor = models.processor("qwen2", size={"shortest_edge": 56 * 56, "longest_edge": 12845056})
     plugin, rng = get_mm_plugin("qwen2_vl", image_token="<|image_pad|>"), random.Random(0)

@@ -186,7 +186,8 @@ def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monk
 
 
 @pytest.mark.parametrize(
-    "stage", ["gpucache.decode.host_decoder.HostDecoder.decode", "gpucache.loading.samples.Samples.read"]
+    "stage",
+    ["gpucache.decode.host_decoder.HostDecoder.decode", "gpucache.loading.samples.cached.Samples.read"],
 )
 def test_an_error_in_a_thread_reaches_the_caller(visualglm_cache, monkeypatch, stage):
     monkeypatch.setattr(stage, lambda *_: 1 / 0)

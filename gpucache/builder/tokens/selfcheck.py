@@ -17,9 +17,9 @@ from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import upright_picture
 from gpucache.errors import DataError, ModelError, RowError
 from gpucache.recipes.chat import Chat
+from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.recipes.recipe import Segment, Tokens
-from gpucache.recipes.stock import Stock
-from gpucache.recipes.template import TemplateEncoder
+from gpucache.recipes.visions.stock import Stock
 from gpucache.sources.example import Example, Turn
 from gpucache.sources.storage import Storage
 from gpucache.store.parts import origin_of

@@ -10,7 +10,7 @@ from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
 from gpucache.errors import RowError
 from gpucache.recipes.recipe import Recipe, Tokens
-from gpucache.recipes.text import PIECE_TOKENS, Text
+from gpucache.recipes.tasks.pretraining import PIECE_TOKENS, Text
 from gpucache.sources.example import Example, Turn
 from gpucache.store.index import SAMPLE, SLOT, SPAN, entries_of
 from gpucache.store.parts import Failure, PartRecords, origin_of

@@ -13,8 +13,8 @@ from llamafactory.extras.env import VERSION
 from PIL import Image
 
 from gpucache.errors import OptionError, RowError
-from gpucache.recipes.llamafactory import FactoryChat, FactoryLlava, FactoryQwenVl, FactoryText
 from gpucache.recipes.recipe import IGNORE, Recipe, Tokens, pad_id_of, spans_of
+from gpucache.recipes.visions.llamafactory import FactoryChat, FactoryLlava, FactoryQwenVl, FactoryText
 from gpucache.sources.example import Example, ImageRef
 
 _FAMILIES: dict[str, type[FactoryQwenVl | FactoryLlava]] = {

@@ -10,9 +10,9 @@ from PIL import Image
 from gpucache._numbers import Ints
 from gpucache.errors import ModelError, OptionError, RowError
 from gpucache.recipes.chat import Chat
+from gpucache.recipes.encoders.template import TemplateEncoder, TrainOn
 from gpucache.recipes.geometry import Geometry, Resize
 from gpucache.recipes.recipe import IGNORE, Segment, Tokens, spans_of
-from gpucache.recipes.template import TemplateEncoder, TrainOn
 from gpucache.sources.example import Example, Turn
 
 _CONTEXT_TOKENS = 3

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from gpucache.recipes.encoders.template import TrainOn
 from gpucache.recipes.geometry import Geometry, Pixels, Resize
 from gpucache.recipes.recipe import Segment
-from gpucache.recipes.template import TrainOn
-from gpucache.recipes.vision_chat import VisionChat, colour_settings, edge
+from gpucache.recipes.visions.family import VisionChat, colour_settings, edge
 
 
 @dataclass(frozen=True, kw_only=True)

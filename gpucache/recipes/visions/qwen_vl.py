@@ -12,10 +12,10 @@ import numpy as np
 
 from gpucache._numbers import Ints
 from gpucache.errors import RowError
+from gpucache.recipes.encoders.template import TrainOn
 from gpucache.recipes.geometry import Geometry, Pixels, Resize
 from gpucache.recipes.recipe import IGNORE, Segment
-from gpucache.recipes.template import TrainOn
-from gpucache.recipes.vision_chat import VisionChat, colour_settings, edge
+from gpucache.recipes.visions.family import VisionChat, colour_settings, edge
 
 MAX_ASPECT_RATIO = 200
 _RESERVED = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gpucache.recipes.encoders.template import TrainOn
 from gpucache.recipes.geometry import Geometry, Pixels, Resize
-from gpucache.recipes.template import TrainOn
-from gpucache.recipes.vision_chat import VisionChat, colour_settings, edge
+from gpucache.recipes.visions.family import VisionChat, colour_settings, edge
 
 _LONGEST_EDGE_ALLOWED = 4096
 _AROUND, _IMAGE, _GLOBAL = "<fake_token_around_image>", "<image>", "<global-img>"

@@ -7,8 +7,8 @@ import numpy as np
 from gpucache._numbers import Ints
 from gpucache.decode.jobs import EncodedImage
 from gpucache.recipes.recipe import Recipe, Segment, Sizes, Tokens
-from gpucache.recipes.stock import Stock
-from gpucache.recipes.text import Text
+from gpucache.recipes.tasks.pretraining import Text
+from gpucache.recipes.visions.stock import Stock
 from gpucache.store.cache import Cache
 from gpucache.store.index import IndexView
 from gpucache.store.records import record_ids, record_text

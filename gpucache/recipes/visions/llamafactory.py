@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from gpucache._numbers import Ints
 from gpucache.recipes.chat import Chat
 from gpucache.recipes.geometry import Geometry, Resize
-from gpucache.recipes.llava import Llava
-from gpucache.recipes.qwen_vl import MAX_ASPECT_RATIO, QwenVl
 from gpucache.recipes.recipe import IGNORE, Segment, Tokens
-from gpucache.recipes.text import Text
+from gpucache.recipes.tasks.pretraining import Text
+from gpucache.recipes.visions.llava import Llava
+from gpucache.recipes.visions.qwen_vl import MAX_ASPECT_RATIO, QwenVl
 from gpucache.sources.example import Example
 
 _QWEN_SHORTEST_EDGE = 28

@@ -1,0 +1,1 @@
+"""Where the loader's samples come from. `protocol.py` is the seam."""

@@ -1,0 +1,1 @@
+"""Picture size to geometry and tokens, and the batch's image keys. `protocol.py` is the seam."""
