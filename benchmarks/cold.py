@@ -14,7 +14,8 @@ import xxhash
 from benchmarks.contenders import BATCH
 from benchmarks.data import photo_set, pictures
 from benchmarks.harness import isolated, parse_arguments, print_rates, ratio, seconds
-from gpucache import GpuCachedLoader
+from gpucache import CachedDataset
+from gpucache.loading.reading import Reader
 from gpucache.plan.order import PLAIN_WINDOW
 from gpucache.plan.steps import Position
 
@@ -25,10 +26,11 @@ READS = 2048
 
 def through_the_plan(cache: Path, seed: int) -> Callable[[], int]:
     """The end of an epoch, so that all that is asked for ahead is also used."""
-    loader = GpuCachedLoader(cache, batch_size=BATCH, seed=seed, device="cpu")
-    steps = loader._collated(Position(0, *divmod(len(loader.dataset) - READS, PLAIN_WINDOW), BATCH))
-    rows = (row for collated, _ in steps for row in collated["encoded"].images)
-    return lambda: sum(len(image.data) for row in rows for image in row)
+    source = CachedDataset(cache).source
+    window, offset = divmod(len(source) - READS, PLAIN_WINDOW)
+    steps = Reader(source, batch_size=BATCH, seed=seed).read_from(Position(0, window, offset, BATCH))
+    sequences = (images for step in steps for images in step.batch["encoded"].images)
+    return lambda: sum(len(image.data) for images in sequences for image in images)
 
 
 def through_lmdb(cache: Path, seed: int, readahead: bool) -> Callable[[], int]:

@@ -13,7 +13,8 @@ import torch
 from benchmarks.contenders import BATCH, decoding_alone
 from benchmarks.data import PhotoSet, photo_set
 from benchmarks.harness import CORES, interleave, print_rates, print_table, run_parts, seconds
-from gpucache import GpuCachedLoader
+from gpucache import CachedDataset, GpuCachedLoader
+from gpucache.loading.reading import Reader
 
 
 def share(options: argparse.Namespace) -> None:
@@ -30,10 +31,10 @@ def share(options: argparse.Namespace) -> None:
 def _host_rate(files: PhotoSet, warm_epochs: int) -> float:
     """The first epoch of a process also pays for mapping each page."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    loader = GpuCachedLoader(files.cache(), batch_size=BATCH, device="cpu")
+    reader = Reader(CachedDataset(files.cache()).source, batch_size=BATCH)
 
     def epoch(number: int) -> int:
-        return sum(1 for _ in loader._collated(loader._plan.start(number)))
+        return sum(1 for _ in reader.read_from(reader.plan.start(number)))
 
     for number in range(warm_epochs):
         epoch(number)

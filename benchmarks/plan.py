@@ -18,8 +18,10 @@ from benchmarks.harness import interleave, isolated, print_rates, print_table, r
 from gpucache import GpuCachedLoader, build_cache
 from gpucache._numbers import Ints
 from gpucache.bench.machine import anonymous_bytes
-from gpucache.recipes import Example, Tokens
-from gpucache.recipes.chat import Chat
+from gpucache.recipes import Example, Recipe, Tokens
+from gpucache.recipes.tasks.packing import packed_batch
+from gpucache.recipes.tokens import Sequences
+from gpucache.recipes.visions.none import NoVision
 from gpucache.store.cache import Cache
 from gpucache.store.folder import publish
 from gpucache.store.index import SAMPLE, scan
@@ -36,7 +38,7 @@ WAYS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class OfLength(Chat):
+class OfLength(Recipe):
     """A row's answer is its number of tokens, and its second half is supervised."""
 
     name = "of-length"
@@ -44,6 +46,12 @@ class OfLength(Chat):
     def encode(self, example: Example) -> Tokens:
         length = int(example.turns[-1].text)
         return Tokens(np.arange(length) % 256, [(length // 2, length)])
+
+    def require_packable(self) -> None:
+        pass
+
+    def packed_batch(self, rows: Sequences, length: int) -> dict[str, Any]:
+        return packed_batch(rows, length, vision=NoVision(), pad_id=self.pad_id, max_length=self.max_length)
 
 
 def lognormal_lengths(count: int) -> Ints:

@@ -1,15 +1,14 @@
 """What users' programs and caches rely on. `interface.txt` may gain lines, and never lose or change one."""
 
 import argparse
-import dataclasses
 import inspect
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from gpucache import cli
-from gpucache.recipes import registry
+from gpucache import cli, recipes
+from gpucache.store.settings import RELEASED_SETTINGS
 
 MODULES = ("gpucache", *(f"gpucache.integrations.{name}" for name in ("accelerate", "sat", "transformers")))
 PROTOCOLS = ("__init__", "__call__", "__len__", "__iter__", "__getitem__", "__enter__")
@@ -40,20 +39,27 @@ def python_names():
 
 
 def flags():
-    for module in cli._COMMANDS:
+    for module in cli.COMMANDS:
         module.add_arguments(parser := argparse.ArgumentParser(add_help=False))
-        for action in parser._actions:
+        for action in parser._actions:  # noqa: SLF001
             for choice in action.choices or [""]:
                 flag = "/".join(action.option_strings) or action.dest
                 yield f"gpucache {module.__name__.rpartition('.')[2]} {flag} {choice}".strip()
 
 
 def stored_settings():
-    for name, recipe in registry._BY_NAME.items():
-        yield from (f"recipe {name}: {each.name}" for each in dataclasses.fields(recipe) if each.compare)
+    for recipe, names in RELEASED_SETTINGS.items():
+        yield from (f"recipe {recipe}: {name}" for name in names)
+
+
+def recipe_protocol():
+    yield from members("gpucache.recipes.Recipe", recipes.Recipe)
+    for name in recipes.__all__:
+        value = getattr(recipes, name)
+        yield from parameters(f"gpucache.recipes.{name}", value)
 
 
 def test_the_public_interface_is_the_pinned_one():
     pytest.importorskip("accelerate")
     pinned = Path(__file__).with_name("interface.txt").read_text().splitlines()
-    assert [*python_names(), *flags(), *stored_settings()] == pinned
+    assert [*python_names(), *flags(), *stored_settings(), *recipe_protocol()] == pinned

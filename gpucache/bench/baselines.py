@@ -58,7 +58,7 @@ def pixel_errors(batch: dict[str, Any], images: Sequence[EncodedImage], pixels: 
 
 def sample_errors(dataset: CachedDataset, backend: str, numbers: Iterable[int]) -> list[float]:
     """`pixel_errors` of a backend, over the images of some samples."""
-    pixels, collate = dataset._recipe.pixels, Collator(dataset)
+    pixels, collate = dataset.source.about.recipe.vision.pixels, Collator(dataset)
     assert pixels is not None
     with contextlib.closing(Decoder(dataset, backend=backend)) as decode:
         items = map(dataset.__getitem__, numbers)

@@ -27,7 +27,8 @@ def compare(
     cache: Path, scratch: Path, *, samples: int, batch_size: int | None, threads: int, rounds: int
 ) -> dict[str, Any]:
     dataset = CachedDataset(cache, limit=samples)
-    pixels = dataset._recipe.pixels
+    recipe = dataset.source.about.recipe
+    pixels = recipe.vision.pixels
     exported = export(dataset, scratch / "exported") if pixels else []
     if pixels is None or not any(exported):
         raise OptionError(
@@ -58,7 +59,7 @@ def compare(
     }
     return {
         "hardware": hardware(),
-        "recipe": dataset._recipe.name,
+        "recipe": recipe.name,
         "images": sum(map(len, exported)),
         "batch_size": batch_size,
         "threads": threads,

@@ -4,7 +4,6 @@ import codecs
 import collections
 import dataclasses
 import itertools
-import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,18 +12,20 @@ from typing import Any, cast
 from gpucache.builder.coordinator import run_build
 from gpucache.builder.job import ImagePolicy, Job
 from gpucache.errors import OptionError, require_choice, require_integers
-from gpucache.recipes.chat import Chat
-from gpucache.recipes.encoders.template import TrainOn, tokenizer_of
-from gpucache.recipes.processors import is_name, load_processor, model_config, with_overrides
+from gpucache.recipes import own
+from gpucache.recipes.compose import default_recipe, make_recipe
+from gpucache.recipes.composed import BuildRecipe
+from gpucache.recipes.encoders.turns import TrainOn
+from gpucache.recipes.processors import is_name, load_processor, model_config, tokenizer_of, with_overrides
 from gpucache.recipes.recipe import Recipe
-from gpucache.recipes.registry import default_recipe, is_built_in, make_recipe
-from gpucache.recipes.visions.stock import Stock
+from gpucache.recipes.registry import BYTES_MODEL, is_built_in
 from gpucache.sources.discover import Data, open_sources
 from gpucache.sources.example import Example
 from gpucache.sources.reader import ReadRow, read_by_schema
 from gpucache.sources.schemas import FIELDS
 from gpucache.sources.source import ReadOptions
 from gpucache.sources.storage import is_url
+from gpucache.store.settings import as_json
 
 _ROWS_PEEKED = 256
 
@@ -96,21 +97,22 @@ def build_cache(
     )
     sources = open_sources(data, reading, fingerprint)
     schema, rows = _peek_schema(read_by_schema(sources), maps_img="img" in (columns or {}))
-    overrides = json.loads(json.dumps(dict(processor_options or {})))
+    overrides = as_json(dict(processor_options or {}))
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
     if isinstance(recipe, Recipe):
-        chosen = _own_recipe(recipe, model, overrides, train_on)
+        chosen = own.for_building(_own_recipe(recipe, model, overrides, train_on))
     else:
         chosen = _built_in_recipe(
             recipe, model, schema, overrides, cast(TrainOn, train_on), trust_remote_code
         )
-    if store == "fit" and chosen.pixels is None:
-        reason = "runs its stock processor at load time" if isinstance(chosen, Stock) else "takes no images"
+    vision = chosen.training.vision
+    if store == "fit" and vision.pixels is None:
+        reason = "takes no images" if vision.knows_lengths else "runs its stock processor at load time"
         raise OptionError(f"store='fit' does not apply: this model {reason}.")
     job = Job(
         out=Path(out).expanduser().absolute(),
-        model=os.fspath(model) if is_name(model) else _name_of(chosen),
+        model=os.fspath(model) if is_name(model) else _name_of(chosen.encoder.processor or recipe),
         recipe=chosen,
         images=policy,
         recipe_options=overrides,
@@ -129,10 +131,12 @@ def build_cache(
 
 def _peek_schema(rows: Iterator[ReadRow], *, maps_img: bool) -> tuple[str, Iterator[ReadRow]]:
     """The first schema that has images or turns; failing that, the commoner of "pair" and "text"."""
-    seen, plain = [], collections.Counter[str]()
+    seen = []
+    plain = collections.Counter[str]()
     for row in itertools.islice(rows, _ROWS_PEEKED):
         seen.append(row)
-        if isinstance(example := row.example, Example):
+        example = row.example
+        if isinstance(example, Example):
             schema = example.schema
             if schema == "pair" and (example.images or len(example.turns) > 2):
                 schema = "visualglm" if maps_img else "messages"
@@ -149,21 +153,18 @@ def _built_in_recipe(
     overrides: Mapping[str, Any],
     train_on: TrainOn,
     trust_remote_code: bool,
-) -> Recipe:
+) -> BuildRecipe:
     if model is None:
         raise OptionError(
             "model is needed: a hub name, a folder, 'bytes', or a processor or tokenizer object"
         )
-    processor, config = load_processor(model, trust_remote_code=trust_remote_code), model_config(model)
+    processor = load_processor(model, trust_remote_code=trust_remote_code)
+    config = model_config(model)
     kind = kind or default_recipe(processor, config, schema)
-    if model == "bytes" and overrides.keys() == {"max_pixels"}:  # it has a geometry, but no image processor
-        return make_recipe(kind, processor, train_on).limited(overrides)
-    recipe = make_recipe(kind, with_overrides(processor, overrides), train_on)
-    return (
-        dataclasses.replace(recipe, model_type=config.get("model_type"))
-        if isinstance(recipe, Chat)
-        else recipe
-    )
+    if model == BYTES_MODEL and overrides.keys() == {"max_pixels"}:  # it has a vision, but no image processor
+        recipe = make_recipe(kind, processor, train_on)
+        return BuildRecipe(recipe.encoder, recipe.training.limited(overrides))
+    return make_recipe(kind, with_overrides(processor, overrides), train_on, config.get("model_type"))
 
 
 def _own_recipe(recipe: Recipe, model: Any, overrides: Mapping[str, Any], train_on: str) -> Recipe:
@@ -174,11 +175,8 @@ def _own_recipe(recipe: Recipe, model: Any, overrides: Mapping[str, Any], train_
     return recipe if model is None else dataclasses.replace(recipe, processor=load_processor(model))
 
 
-def _name_of(recipe: Recipe) -> str:
-    return (
-        getattr(tokenizer_of(recipe.processor), "name_or_path", "")
-        or type(recipe.processor or recipe).__name__
-    )
+def _name_of(model: Any) -> str:
+    return getattr(tokenizer_of(model), "name_or_path", "") or type(model).__name__
 
 
 def _absolute(location: str) -> str:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gpucache.errors import OptionError, require_choice, require_integers
+from gpucache.recipes.composed import BuildRecipe
 from gpucache.recipes.fingerprint import fingerprint
-from gpucache.recipes.recipe import Recipe
 from gpucache.store.settings import POLICY_DEFAULTS, Provenance, Settings, stored_policies
 
 
@@ -32,7 +32,7 @@ class Job:
 
     out: Path
     model: str
-    recipe: Recipe
+    recipe: BuildRecipe
     # What the recipe was made with, beyond its own settings: a processor's overrides, or LLaMA-Factory's
     # options.
     recipe_options: Mapping[str, Any] = field(default_factory=dict)
@@ -64,9 +64,9 @@ class Job:
 
     def provenance(self) -> Provenance:
         return Provenance(
-            recipe=self.recipe.name,
-            settings=self.recipe.settings(),
-            tokenizer=fingerprint(self.recipe.processor),
+            recipe=self.recipe.training.name,
+            settings=self.recipe.training.settings(),
+            tokenizer=fingerprint(self.recipe.encoder.processor),
             policies=self.policies(),
-            encoder_version=1,
+            encoder_version=self.recipe.encoder.version,
         )

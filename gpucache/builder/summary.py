@@ -4,8 +4,7 @@ import shlex
 from pathlib import Path
 
 from gpucache._text import human_bytes, printable
-from gpucache.recipes.registry import is_built_in
-from gpucache.recipes.visions.stock import Stock
+from gpucache.recipes.registry import is_built_in, restore_recipe
 from gpucache.store.manifest import FITTED_BYTES_NOTE, RAW_BYTES_NOTE, REJECTED, Manifest
 
 _FIT_WORTH_MENTIONING = 4  # times smaller
@@ -13,27 +12,26 @@ _FIT_WORTH_MENTIONING = 4  # times smaller
 
 def describe(folder: Path, manifest: Manifest) -> list[str]:
     """The lines that `build` and `info` share."""
-    size = sum(file.size for file in manifest.files())
+    rejected = f"{manifest.rejected:,} rows rejected"
+    if manifest.rejected:
+        rejected += f", listed in {folder / REJECTED}"
+    notes = dict(manifest.notes)
+    raw_bytes, fitted_bytes = notes.pop(RAW_BYTES_NOTE, 0), notes.pop(FITTED_BYTES_NOTE, 0)
     lines = [
         f"{manifest.samples:,} samples, {manifest.images:,} images, {manifest.tokens:,} text tokens, "
-        f"{human_bytes(size)}",
+        f"{human_bytes(manifest.size)}",
         f"recipe {manifest.recipe} for {manifest.model}",
-        f"{manifest.rejected:,} rows rejected"
-        + (f", listed in {folder / REJECTED}" if manifest.rejected else ""),
+        rejected,
         *(f"  {count:,} {kind}" for kind, count in manifest.rejections.items()),
-        *(
-            f"{count:,} {note}"
-            for note, count in manifest.notes.items()
-            if note not in (RAW_BYTES_NOTE, FITTED_BYTES_NOTE)
-        ),
+        *(f"{count:,} {note}" for note, count in notes.items()),
     ]
-    raw, fitted = manifest.notes.get(RAW_BYTES_NOTE, 0), manifest.notes.get(FITTED_BYTES_NOTE, 0)
-    if manifest.policies["store"] == "raw" and raw > _FIT_WORTH_MENTIONING * fitted:
+    if manifest.policies["store"] == "raw" and raw_bytes > _FIT_WORTH_MENTIONING * fitted_bytes:
         lines.append(
             "The pictures are far larger than the model uses: --store fit would keep about "
-            f"{human_bytes(fitted)} of {human_bytes(raw)}, and every epoch would decode that much less."
+            f"{human_bytes(fitted_bytes)} of {human_bytes(raw_bytes)}, "
+            "and every epoch would decode that much less."
         )
-    if manifest.recipe == Stock.name:
+    if _is_slow_path(manifest):
         lines.append(
             "This is the slow path: the model has no recipe, so its stock processor runs on every batch."
         )
@@ -41,19 +39,26 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
 
 
 def summary(headline: str, folder: Path, manifest: Manifest) -> str:
-    arguments = [repr(str(folder)), "batch_size=8"]
-    if manifest.recipe == "text":
-        arguments.append(f"max_length={min(manifest.settings['max_length'], max(2, manifest.tokens))}")
-    if manifest.recipe == Stock.name:
-        arguments.append("processor=processor")
+    arguments = [repr(str(folder)), "batch_size=8", *_needed_arguments(manifest)]
+    lines = [
+        headline,
+        *(f"  {line}" for line in describe(folder, manifest)),
+        f"Look at it with `gpucache show {shlex.quote(str(folder))}`, and train from it with:",
+        "  from gpucache import GpuCachedLoader",
+        f"  loader = GpuCachedLoader({', '.join(arguments)})",
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def _needed_arguments(manifest: Manifest) -> list[str]:
     if not is_built_in(manifest.recipe):
-        arguments.append("recipe=recipe")
-    return "\n".join(
-        [
-            printable(headline),
-            *(f"  {line}" for line in describe(folder, manifest)),
-            printable(f"Look at it with `gpucache show {shlex.quote(str(folder))}`, and train from it with:"),
-            "  from gpucache import GpuCachedLoader",
-            printable(f"  loader = GpuCachedLoader({', '.join(arguments)})"),
-        ]
-    )
+        return ["recipe=recipe"]
+    if _is_slow_path(manifest):
+        return ["processor=processor"]
+    if block_length := restore_recipe(manifest).task.block_length:
+        return [f"max_length={min(block_length, max(2, manifest.tokens))}"]
+    return []
+
+
+def _is_slow_path(manifest: Manifest) -> bool:
+    return is_built_in(manifest.recipe) and not restore_recipe(manifest).vision.knows_lengths

@@ -10,7 +10,7 @@ from gpucache._text import printable
 from gpucache.cli import build, doctor, info, llamafactory, show, verify
 from gpucache.errors import GpuCacheError, OptionError
 
-_COMMANDS = (build, info, verify, show, doctor, llamafactory)
+COMMANDS = (build, info, verify, show, doctor, llamafactory)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gpucache {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
+    for module in COMMANDS:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

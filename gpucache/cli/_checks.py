@@ -96,7 +96,8 @@ def check_decoding() -> Iterator[tuple[str, Check]]:
 
 
 def recommend(dataset: CachedDataset, backends: Sequence[str]) -> Iterator[str]:
-    if dataset._recipe.pixels is None or not dataset._cache.manifest.images:
+    about = dataset.source.about
+    if about.recipe.vision.pixels is None or not about.has_images:
         yield "\nThis cache has no images that a backend decodes, so the defaults serve."
         return
     yield "\nSamples a second from this cache, with nothing else running:"

@@ -2,9 +2,7 @@
 
 import base64
 import collections
-import contextlib
 import io
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,22 +19,20 @@ from gpucache.cli._survey import survey
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import turn_upright
-from gpucache.errors import CacheError
-from gpucache.loading.samples.cached import Samples
+from gpucache.loading.samples.cached import CachedSamples
 from gpucache.store.cache import Cache
-from gpucache.store.files import open_inside
 from gpucache.store.index import scan
-from gpucache.store.manifest import REJECTED
+from gpucache.store.rejected import Rejection, read_rejections
 
 _BARS = 12
 _THUMBNAIL = 384, 384
 _ROWS_PER_REASON = 10
 
 
-def page(cache: Cache, samples: Samples | None, previews: Sequence[Preview]) -> str:
-    found = survey(samples, 8) if samples is not None else None
-    pixels = samples.recipe.pixels if samples is not None else None
-    backend = HostDecoder(pixels.filter if pixels else "bicubic")
+def page(samples: CachedSamples, previews: Sequence[Preview]) -> str:
+    cache, pixels = samples.cache, samples.recipe.vision.pixels
+    found = survey(samples, batch_size=8)
+    decoder = HostDecoder(pixels.filter if pixels else "bicubic")
     histograms = {"Tokens in a sample": _bars(found.lengths, found.counts)} if found else {}
     if cache.manifest.images:
         histograms["Longer edge of an image, in pixels"] = _bars(*_edges(cache))
@@ -48,20 +44,22 @@ def page(cache: Cache, samples: Samples | None, previews: Sequence[Preview]) -> 
         facts=[*describe(cache.folder, cache.manifest), *(found.lines() if found else [])],
         histograms=histograms,
         samples=[
-            (each, [view for image in each.images for view in _views(image, backend)]) for each in previews
+            (preview, [view for image in preview.images for view in _views(image, decoder)])
+            for preview in previews
         ],
         rejections=cache.manifest.rejections,
         rejected_rows=_rejected_rows(cache),
     )
 
 
-def _views(image: EncodedImage, backend: HostDecoder) -> list[dict[str, str]]:
+def _views(image: EncodedImage, decoder: HostDecoder) -> list[dict[str, str]]:
     """What the CPU backend delivers, before normalising."""
     arrays = [np.empty((*size, 4), np.uint8) for size in image.view_sizes()]
-    backend.decode(image, arrays)
+    decoder.decode(image, arrays)
     views = []
     for array in arrays:
-        picture, content = turn_upright(Image.fromarray(array[..., :3]), image.orientation), io.BytesIO()
+        picture = turn_upright(Image.fromarray(array[..., :3]), image.orientation)
+        content = io.BytesIO()
         size = f"{picture.width} x {picture.height}"
         picture.thumbnail(_THUMBNAIL)
         picture.save(content, "JPEG", quality=88)
@@ -72,8 +70,9 @@ def _views(image: EncodedImage, backend: HostDecoder) -> list[dict[str, str]]:
 def _edges(cache: Cache) -> tuple[Ints, Ints]:
     counts = collections.Counter[int]()
     for numbers in scan(len(cache.index.images)):
-        rows = cache.index.images.take(numbers)
-        counts.update(np.maximum(rows["height"], rows["width"])[rows["size"] > 0].tolist())
+        images = cache.index.images.take(numbers)
+        images = images[images["size"] > 0]
+        counts.update(np.maximum(images["height"], images["width"]).tolist())
     return np.array(list(counts)), np.array(list(counts.values()))
 
 
@@ -89,14 +88,10 @@ def _bars(values: Ints, counts: Ints) -> list[dict[str, Any]]:
     ]
 
 
-def _rejected_rows(cache: Cache) -> dict[str, list[dict[str, Any]]]:
-    """The first rows for each reason. The list is only a report, so damage just ends it early."""
-    rows: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
-    with (
-        contextlib.suppress(CacheError, ValueError, KeyError, TypeError),
-        open_inside(cache.folder / REJECTED) as stream,
-    ):
-        for row in map(json.loads, io.BufferedReader(stream)):  # type: ignore[type-var]
-            kind, _, detail = str(row["reason"]).partition(": ")
-            rows[kind] += [{**row, "detail": detail}] * (len(rows[kind]) < _ROWS_PER_REASON)
-    return rows
+def _rejected_rows(cache: Cache) -> dict[str, list[Rejection]]:
+    """The first rows for each reason."""
+    by_kind: dict[str, list[Rejection]] = collections.defaultdict(list)
+    for rejection in read_rejections(cache.folder):
+        if len(by_kind[rejection.kind]) < _ROWS_PER_REASON:
+            by_kind[rejection.kind].append(rejection)
+    return by_kind

@@ -2,20 +2,16 @@
 
 import codecs
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from gpucache.decode.jobs import EncodedImage
-from gpucache.loading.samples.cached import Blocks, Samples
-from gpucache.recipes.geometry import Geometry, Resize
-from gpucache.recipes.recipe import IGNORE, Expansion, Recipe, Segment, Tokens
-from gpucache.recipes.tasks.seq2seq import Seq2Seq
-from gpucache.store.cache import Cache
+from gpucache.loading.samples.cached import CachedSamples
+from gpucache.recipes.tokens import IGNORE
 from gpucache.store.index import scan
-from gpucache.store.records import record_text
 
 
 class Piece(NamedTuple):
@@ -30,58 +26,60 @@ class Preview:
     images: list[EncodedImage]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _AsStored(Recipe):
-    """For caches whose recipe is not at hand: slots stay single tokens, and pictures keep their size."""
-
-    def image_geometry(self, height: int, width: int) -> Geometry:
-        return Geometry((Resize(height, width),), ((0, 1),))
-
-    def segment(self, tokens: Tokens, geometries: Sequence[Geometry]) -> Segment:
-        return super().segment(tokens._replace(slots=()), ())._replace(geometries=geometries)
+def previews(samples: CachedSamples, start: int, count: int) -> list[Preview]:
+    """The first `count` samples from the ID `start` on that the limits keep."""
+    vocabulary = samples.cache.vocabulary()
+    return [
+        _preview(samples, sample_id, vocabulary)
+        for sample_id in itertools.islice(_kept(samples, start), count)
+    ]
 
 
-def previews(cache: Cache, samples: Samples | None, start: int, count: int) -> Iterator[Preview]:
-    """The first `count` samples from position `start` on that the limits keep."""
-    vocabulary, expanded = cache.vocabulary(), samples is not None
-    samples = samples if samples is not None else Samples(cache, _AsStored())
-    kept = (
-        each[samples.measure(each).kept]
-        for each in (start + numbers for numbers in scan(len(samples) - start))
-    )
-    for position in itertools.islice(itertools.chain.from_iterable(kept), count):
-        positions = np.array([position])
-        outline = samples.locate(positions)
-        (item,) = samples.read(positions, outline)
-        ids, labels = item["input_ids"], item["labels"]
-        if isinstance(samples.recipe, Seq2Seq):
-            ids, labels = np.concatenate([ids, labels]), np.concatenate([np.full_like(ids, IGNORE), labels])
-        starts = Expansion(samples.recipe, outline).slot_start.tolist() if expanded else []
-        folds = dict(zip(starts, item["images"], strict=False))
-        origin = record_text(cache.records.read(outline.samples[:1])[0])
-        title = (
-            f"{'block' if isinstance(samples, Blocks) else 'sample'} {position} "
-            f"({origin.source}, row {origin.row}): "
-            f"{len(ids):,} tokens, {samples.recipe.count_supervised(item['labels']):,} supervised"
-        )
-        yield Preview(title, _pieces(ids.tolist(), labels.tolist(), folds, vocabulary), item["images"])
+def _kept(samples: CachedSamples, start: int) -> Iterator[int]:
+    for numbers in scan(len(samples) - start):
+        sample_ids = start + numbers
+        yield from sample_ids[samples.sizes(sample_ids).kept].tolist()
+
+
+def _preview(samples: CachedSamples, sample_id: int, vocabulary: Mapping[int, bytes]) -> Preview:
+    recipe, sample_ids = samples.recipe, np.array([sample_id])
+    (sample,) = samples.locate(sample_ids)()
+    ids, labels = sample.segment.ids.tolist(), sample.segment.labels.tolist()
+    if recipe.task.has_separate_target:
+        ids, labels = ids + labels, [IGNORE] * len(ids) + labels
+    images_by_start = {}
+    if sample.images and recipe.vision.knows_lengths:
+        starts = recipe.expand(samples.cache.index.view(sample_ids)).slot_start.tolist()
+        images_by_start = dict(zip(starts, sample.images, strict=False))  # truncation may have dropped some
+
+    origin = samples.origin(sample_id)
+    noun = "block" if recipe.task.block_length else "sample"
+    supervised = recipe.task.count_supervised(sample.segment.labels)
+    title = f"{noun} {sample_id} ({origin.source}, row {origin.row}): "
+    title += f"{len(ids):,} tokens, {supervised:,} supervised"
+    return Preview(title, _pieces(ids, labels, images_by_start, vocabulary), sample.images)
 
 
 def _pieces(
-    ids: list[int], labels: list[int], folds: Mapping[int, EncodedImage], vocabulary: Mapping[int, bytes]
+    ids: list[int],
+    labels: list[int],
+    images_by_start: Mapping[int, EncodedImage],
+    vocabulary: Mapping[int, bytes],
 ) -> list[Piece]:
     # Incremental, because one character's bytes may lie in several tokens.
-    decoder, pieces, at = codecs.getincrementaldecoder("utf-8")("replace"), [], 0
-    while at < len(ids):
-        if image := folds.get(at):
-            view, tokens = image.geometry.views[0], len(image.geometry.ids)
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    pieces = []
+    place = 0
+    while place < len(ids):
+        if image := images_by_start.get(place):
+            view, tokens = image.geometry.views[0], image.geometry.length
             pieces.append(Piece("image", f"[image {view.width}x{view.height}: {tokens:,} tokens]"))
-            at += tokens
-            continue
-        text = decoder.decode(vocabulary.get(ids[at], f"<{ids[at]}>".encode()))
-        pieces.append(Piece("context" if labels[at] == IGNORE else "supervised", text))
-        at += 1
+            place += tokens
+        else:
+            text = decoder.decode(vocabulary.get(ids[place], f"<{ids[place]}>".encode()))
+            pieces.append(Piece("context" if labels[place] == IGNORE else "supervised", text))
+            place += 1
     return [
-        Piece(kind, "".join(each.text for each in run))
-        for kind, run in itertools.groupby(pieces, lambda each: each.kind)
+        Piece(kind, "".join(piece.text for piece in alike))
+        for kind, alike in itertools.groupby(pieces, lambda piece: piece.kind)
     ]

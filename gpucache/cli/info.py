@@ -29,19 +29,20 @@ def run(options: argparse.Namespace) -> None:
     from gpucache.builder.summary import describe
     from gpucache.cli._survey import open_samples, survey
     from gpucache.errors import require_integers
+    from gpucache.recipes.registry import describe_name
 
     require_integers(1, batch_size=options.batch_size)
-    cache, samples = open_samples(options.cache, {name: getattr(options, name) for name in LIMITS})
-    manifest = cache.manifest
-    found = survey(samples, options.batch_size) if samples is not None else None
+    samples = open_samples(options.cache, {name: getattr(options, name) for name in LIMITS})
+    manifest = samples.cache.manifest
+    found = survey(samples, options.batch_size)
     if options.json:
-        recipe, _, family = manifest.recipe.partition("/")
+        recipe, family = describe_name(manifest.recipe)
         keys = ("samples", "images", "tokens", "rejected", "rejections", "model", "policies", "notes")
         report = {
             "format_version": manifest.format_version,
             **{key: getattr(manifest, key) for key in keys},
             "recipe": recipe,
-            "family": family or None,
+            "family": family,
             "vocab_size": manifest.tokenizer["size"],
             "bytes": manifest.size,
             **(found.to_json() if found else {}),

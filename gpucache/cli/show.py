@@ -30,12 +30,12 @@ def run(options: argparse.Namespace) -> None:
 
     require_integers(0, start=options.start)
     require_integers(1, count=options.count)
-    cache, samples = open_samples(options.cache, {name: getattr(options, name) for name in LIMITS})
-    shown = list(previews(cache, samples, options.start, options.count or (24 if options.html else 3)))
+    samples = open_samples(options.cache, {name: getattr(options, name) for name in LIMITS})
+    shown = previews(samples, options.start, options.count or (24 if options.html else 3))
     if not shown:
-        count = len(cache.index if samples is None else samples)
+        count = len(samples)
         if not count:
-            fault = f"has {cache.manifest.tokens:,} tokens, too few for one block. Lower --max-length"
+            fault = f"has {samples.cache.manifest.tokens:,} tokens, too few for one block. Lower --max-length"
         elif options.start >= count:
             fault = f"has {count:,} samples. Lower --start"
         else:
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
         raise OptionError(f"{options.cache} {fault}.")
     if options.html:
         try:
-            options.html.write_text(page(cache, samples, shown), encoding="utf-8")
+            options.html.write_text(page(samples, shown), encoding="utf-8")
         except OSError as error:
             raise OptionError(f"--html: {options.html} cannot be written: {error.strerror}") from None
         print(printable(f"Wrote {options.html}"))

@@ -12,8 +12,7 @@ from gpucache.decode.finish import Finisher, finish_padding
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.layout import Placed, Run, lay_out, runs_of
 from gpucache.decode.threads import Queued, Threads
-from gpucache.recipes.geometry import Pixels
-from gpucache.recipes.recipe import Recipe
+from gpucache.recipes.visions.protocol import Vision
 
 # Short enough that a run's pictures are still in the core's cache when they are finished.
 _LONGEST_PARALLEL_RUN = 16
@@ -22,10 +21,10 @@ _LONGEST_PARALLEL_RUN = 16
 class Engine:
     """`backend` is a name from the table or "auto", and `largest_pixels` is as in `BackendOptions`."""
 
-    def __init__(
-        self, recipe: Recipe, pixels: Pixels, threads: Threads, *, backend: str, largest_pixels: int = 0
-    ) -> None:
-        self._recipe = recipe
+    def __init__(self, vision: Vision, threads: Threads, *, backend: str, largest_pixels: int = 0) -> None:
+        pixels = vision.pixels
+        assert pixels is not None
+        self._vision = vision
         self._pixels = pixels
         self._threads = threads
         self._stream = threads.stream
@@ -45,7 +44,7 @@ class Engine:
     ) -> tuple[dict[str, torch.Tensor], list[Future[Queued]]]:
         """The pixel tensors for the images of a batch's sequences, and the work that is filling them."""
         pixels = self._pixels
-        layout = lay_out(sequences, self._recipe, pixels)
+        layout = lay_out(sequences, self._vision, pixels)
         canvas = self._stream.empty(layout.shape, dtype)
         tensors = {pixels.key: canvas}
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpucache.decode.jobs import EncodedImage
 from gpucache.recipes.geometry import Pixels
-from gpucache.recipes.recipe import Recipe
+from gpucache.recipes.visions.protocol import Vision
 
 
 class Placed(NamedTuple):
@@ -29,11 +29,11 @@ class Run(NamedTuple):
     first_cell: int
 
 
-def lay_out(sequences: Sequence[Sequence[EncodedImage]], recipe: Recipe, pixels: Pixels) -> Layout:
-    """Each sequence's images follow one another, from the cell at which the recipe starts that sequence."""
+def lay_out(sequences: Sequence[Sequence[EncodedImage]], vision: Vision, pixels: Pixels) -> Layout:
+    """Each sequence's images follow one another, from the cell at which the vision starts that sequence."""
     cells_per_image = [[pixels.cells(*image.geometry.views) for image in images] for images in sequences]
     cells_per_sequence = [sum(counts) for counts in cells_per_image]
-    shape, starts = recipe.canvas(cells_per_sequence)
+    shape, starts = vision.canvas(cells_per_sequence)
     placed = []
     for images, counts, next_cell in zip(sequences, cells_per_image, starts, strict=True):
         for image, cells in zip(images, counts, strict=True):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -51,6 +51,12 @@ class SideStream:
         if self._stream is None or not tensor.is_cpu:
             return tensor.to(self.device)
         return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def upload_tensors(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: self.upload(value) if isinstance(value, torch.Tensor) else value
+            for key, value in values.items()
+        }
 
     def record_event(self) -> Event:
         """An event that follows all the work queued so far."""

@@ -8,8 +8,8 @@ from gpucache.loading.batch import Batch
 from gpucache.loading.collator import Collator
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.decoder import Decoder
-from gpucache.loading.samples.cached import Item
-from gpucache.recipes.tasks.visualglm import IMAGE_LENGTH
+from gpucache.loading.items import Item
+from gpucache.recipes.visions.visualglm import IMAGE_LENGTH
 
 __all__ = ["CachedData"]
 
@@ -33,14 +33,10 @@ class CachedData:
                 )
         limits = {name: getattr(args, name, None) for name in ("max_source_length", "max_target_length")}
         dataset = CachedDataset(path, **limits)  # type: ignore[arg-type]
-        for other in self._datasets[:1]:
-            if (other._recipe, other._cache.manifest.tokenizer) != (
-                dataset._recipe,
-                dataset._cache.manifest.tokenizer,
-            ):
-                raise OptionError(
-                    f"{path} and {other._cache.folder} were built for different models. Rebuild one."
-                )
+        if self._datasets:
+            about, first = dataset.source.about, self._datasets[0].source.about
+            if about.recipe != first.recipe or about.tokenizer != first.tokenizer:
+                raise OptionError(f"{path} and {first.name} were built for different models. Rebuild one.")
         self._datasets.append(dataset)
         return dataset
 

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import torch
 import transformers.trainer
@@ -18,13 +17,13 @@ from transformers import Trainer
 from gpucache._versions import require_transformers
 from gpucache.decode.devices import warn_of_an_unused_gpu
 from gpucache.errors import OptionError
+from gpucache.integrations._patching import replaced
 from gpucache.integrations.accelerate import gather_for_metrics
 from gpucache.loading.batch import Batch
-from gpucache.loading.dataset import CachedDataset
+from gpucache.loading.dataset import CachedDataset, give_processor
 from gpucache.loading.loader import GpuCachedLoader
-from gpucache.recipes.chat import require_packable_model
-from gpucache.recipes.recipe import IGNORE
-from gpucache.recipes.tasks.seq2seq import Seq2Seq
+from gpucache.recipes.tasks.packing import require_packable
+from gpucache.recipes.tokens import IGNORE
 
 __all__ = ["CachedTrainer", "CachedTrainerMixin"]
 
@@ -100,14 +99,14 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         # On the instance, so that a subclass's own `compute_loss` is weighted too.
         self.compute_loss: Callable[..., Any] = functools.partial(self._weighted_loss, self.compute_loss)
         if isinstance(self.train_dataset, CachedDataset) and self.processing_class is not None:
-            self.train_dataset._check_processor(self.processing_class)
+            give_processor(self.train_dataset, self.processing_class)
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, CachedDataset):
             return super().get_train_dataloader()
         order = {name: value for name, value in self._loader_options.items() if name in _ORDER_OPTIONS}
         if order.get("pack"):
-            require_packable_model(getattr(getattr(self.model, "config", None), "model_type", None))
+            require_packable(getattr(getattr(self.model, "config", None), "model_type", None))
         loader = self._loader(
             self.train_dataset,
             batch_size=self._train_batch_size,
@@ -184,9 +183,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         with contextlib.ExitStack() as stack:
             stack.callback(self._close_feed)
             if not hasattr(Trainer, "get_resumed_dataloader"):  # older versions have no hook
-                stack.enter_context(
-                    mock.patch.object(transformers.trainer, "skip_first_batches", _Feed.after)
-                )
+                stack.enter_context(replaced(transformers.trainer, "skip_first_batches", _Feed.after))
             return super()._inner_training_loop(*arguments, **options)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -244,7 +241,8 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             raise OptionError(
                 "batch_eval_metrics is not supported. Use preprocess_logits_for_metrics to save memory."
             )
-        if getattr(self.args, "predict_with_generate", False) and not isinstance(dataset._recipe, Seq2Seq):
+        generates = getattr(self.args, "predict_with_generate", False)
+        if generates and not dataset.source.about.recipe.task.has_separate_target:
             raise OptionError(
                 "predict_with_generate needs the recipe seq2seq: other samples contain their answers."
             )

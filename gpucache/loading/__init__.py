@@ -1,1 +1,1 @@
-"""Training time: `CachedDataset`, `Collator` and `Decoder`, and the `GpuCachedLoader` made of them."""
+"""The loader, and the three public parts that can be used apart from it. Start at `loader.py`."""

@@ -1,24 +1,23 @@
 """A cache as a map-style dataset."""
 
-import dataclasses
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpucache.errors import OptionError, require_choice, require_integers
-from gpucache.loading.samples.cached import Blocks, Item, samples_of
-from gpucache.plan.selection import Selection, in_validation
-from gpucache.recipes.fingerprint import require_same_model
+from gpucache.loading.items import Item, as_item
+from gpucache.loading.samples.opening import samples_of
+from gpucache.loading.samples.protocol import SampleSource
+from gpucache.loading.samples.selected import Choice, select
+from gpucache.plan.population import IN_ORDER
+from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.registry import restore_recipe
-from gpucache.recipes.visions.stock import Stock
 from gpucache.store.cache import Cache
-from gpucache.store.index import scan
 
 
 class CachedDataset:
@@ -39,6 +38,9 @@ class CachedDataset:
         recipe: your own recipe, if the cache was built with one.
     """
 
+    source: SampleSource
+    """What the rest of gpucache reads. It is not part of the public interface."""
+
     def __init__(
         self,
         cache: str | os.PathLike[str],
@@ -54,34 +56,28 @@ class CachedDataset:
         processor: Any = None,
         recipe: Recipe | None = None,
     ) -> None:
-        require_integers(1, limit=limit)
-        require_integers(0, split_seed=split_seed)
-        split = _checked_split(split, val_fraction)
-        self._cache = Cache(cache)
-        built = restore_recipe(self._cache.manifest, recipe)
-        limits = {
-            "max_length": max_length,
-            "max_source_length": max_source_length,
-            "max_target_length": max_target_length,
-            "max_pixels": max_pixels,
-        }
-        self._recipe = self._limit(built, limits)
+        choice = _checked_choice(split, val_fraction, split_seed, limit)
+        opened = Cache(cache)
+        built = restore_recipe(opened.manifest, recipe)
+        limited = built.limited(
+            {
+                "max_length": max_length,
+                "max_source_length": max_source_length,
+                "max_target_length": max_target_length,
+                "max_pixels": max_pixels,
+            }
+        )
+        _require_enough_stored_pixels(opened, built, max_pixels)
+        whole: SampleSource = samples_of(opened, limited)
         if processor is not None:
-            self._check_processor(processor)
-        self._samples = samples_of(self._cache, self._recipe)
-        # Everything that decides which samples there are, and how long: a saved position depends on it.
-        self._options: dict[str, Any] = {
-            **{name: getattr(self._recipe, name) for name in self._recipe.limits},
-            "split": split,
-            "val_fraction": val_fraction and float(val_fraction),
-            "split_seed": int(split_seed),
-            "limit": limit and int(limit),
-        }
-        self.left_out = 0
-        self._selection = self._select(built)
+            whole = whole.with_processor(processor)
+        selected = select(whole, choice, keeps_all=limited.keeps_all(built, opened.manifest.safe_length))
+        self.source = selected
+        self.left_out = selected.left_out
+        self._report_losses()
 
     def __len__(self) -> int:
-        return self._selection.count
+        return len(self.source)
 
     def __getitem__(self, index: int) -> Item:
         return self.__getitems__([index])[0]
@@ -90,79 +86,62 @@ class CachedDataset:
         numbers = np.array([operator.index(index) for index in indices], np.int64)
         if ((numbers < -len(self)) | (numbers >= len(self))).any():
             raise IndexError(f"{indices} is out of range for {len(self)} samples")
-        positions = self._selection.positions(numbers % len(self))
-        return self._samples.read(positions, self._samples.locate(positions))
+        read = self.source.locate(self.source.draw(0, numbers % len(self), IN_ORDER))
+        return [as_item(sample) for sample in read()]
 
     def __repr__(self) -> str:
-        return f"CachedDataset({str(self._cache.folder)!r}, {len(self):,} samples)"
+        return f"CachedDataset({self.source.about.name!r}, {len(self):,} samples)"
 
-    def _limit(self, built: Recipe, limits: dict[str, int | None]) -> Recipe:
-        recipe = built.limited(limits)
-        budget, stored_for = limits["max_pixels"], getattr(built, "max_pixels", 0)
-        if budget and budget > stored_for and self._cache.manifest.policies["store"] == "fit":
-            raise OptionError(
-                f"max_pixels={budget:,} is more than the {stored_for:,} that the images in "
-                f"{self._cache.folder} were shrunk for by --store fit. "
-                f"Rebuild with --max-pixels {budget} --overwrite."
-            )
-        return recipe
-
-    def _check_processor(self, processor: Any) -> None:
-        processor = require_same_model(self._cache.manifest, self._recipe, processor, str(self._cache.folder))
-        if isinstance(self._recipe, Stock) and hasattr(processor, "image_processor"):
-            self._recipe = dataclasses.replace(self._recipe, processor=processor)
-
-    def _select(self, built: Recipe) -> Selection:
-        keeps_all = isinstance(self._samples, Blocks) or self._recipe.keeps_all(
-            built, self._cache.manifest.safe_length
-        )
-        if keeps_all and self._options["split"] is None:
-            selection = Selection(len(self._samples))
-        else:
-            selection = Selection.from_scan(self._chosen(measure=not keeps_all))
-        selection.count = min(selection.count, self._options["limit"] or selection.count)
-        advice = "Raise max_length" + (" or lower max_pixels" if "max_pixels" in self._recipe.limits else "")
-        if not selection.count:
-            options = {name: value for name, value in self._options.items() if value}
-            remedy = advice if self.left_out else "Add data, or change these options"
-            raise OptionError(f"No sample of {self._cache.folder} is left with {options}. {remedy}.")
+    def _report_losses(self) -> None:
+        about = self.source.about
+        if len(self) == 0:
+            remedy = "Add data, or change these options"
+            if self.left_out:
+                remedy = "Raise max_length"
+                if "max_pixels" in about.recipe.limits:
+                    remedy += " or lower max_pixels"
+            options = {name: value for name, value in about.options.items() if value}
+            raise OptionError(f"No sample of {about.name} is left with {options}. {remedy}.")
         if self.left_out:
             warnings.warn(
-                f"{self.left_out:,} samples of {self._cache.folder} are left out, because max_length="
-                f"{self._recipe.max_length} would cut them inside an image or before their answer. Raise "
+                f"{self.left_out:,} samples of {about.name} are left out, because max_length="
+                f"{about.recipe.max_length} would cut them inside an image or before their answer. Raise "
                 "max_length or, for a model that has one, lower max_pixels.",
                 stacklevel=3,
             )
-        return selection
-
-    def _chosen(self, *, measure: bool) -> Iterator[NDArray[np.bool_]]:
-        split, wanted = self._options["split"], self._options["limit"] or len(self._samples)
-        for positions in scan(len(self._samples)):
-            chosen = np.ones(len(positions), bool)
-            if split is not None:
-                groups = self._samples.groups(positions)
-                chosen = in_validation(groups, self._options["val_fraction"], self._options["split_seed"])
-                chosen ^= split == "train"
-            if measure:
-                kept = self._samples.measure(positions).kept
-                within_limit = (chosen & kept).cumsum() < wanted
-                self.left_out += int((chosen & ~kept & within_limit).sum())
-                chosen &= kept
-            yield chosen
-            if (wanted := wanted - int(chosen.sum())) <= 0:
-                return
 
 
-def as_dataset(cache: "str | os.PathLike[str] | CachedDataset") -> CachedDataset:
+def as_dataset(cache: str | os.PathLike[str] | CachedDataset) -> CachedDataset:
     return cache if isinstance(cache, CachedDataset) else CachedDataset(cache)
 
 
-def _checked_split(split: str | None, val_fraction: float | None) -> str | None:
+def give_processor(dataset: CachedDataset, processor: Any) -> None:
+    """As if it had been given as `processor=`."""
+    dataset.source = dataset.source.with_processor(processor)
+
+
+def _checked_choice(
+    split: str | None, val_fraction: float | None, split_seed: int, limit: int | None
+) -> Choice:
+    """In plain Python numbers, because it goes into saved positions."""
+    require_integers(1, limit=limit)
+    require_integers(0, split_seed=split_seed)
     if (split is None) != (val_fraction is None):
         raise OptionError("split and val_fraction go together, as in split='train', val_fraction=0.05")
-    if val_fraction is None:
-        return None
-    require_choice("split", split, ("train", "val", "validation"))
-    if not 0 < val_fraction < 1:
-        raise OptionError(f"val_fraction must be between 0 and 1, not {val_fraction!r}")
-    return "train" if split == "train" else "val"
+    if val_fraction is not None:
+        require_choice("split", split, ("train", "val", "validation"))
+        if not 0 < val_fraction < 1:
+            raise OptionError(f"val_fraction must be between 0 and 1, not {val_fraction!r}")
+        split = "train" if split == "train" else "val"
+        val_fraction = float(val_fraction)
+    return Choice(split, val_fraction, int(split_seed), None if limit is None else int(limit))
+
+
+def _require_enough_stored_pixels(cache: Cache, built: TrainingRecipe, max_pixels: int | None) -> None:
+    stored_for = built.limits.get("max_pixels") or 0
+    if max_pixels and max_pixels > stored_for and cache.manifest.policies["store"] == "fit":
+        raise OptionError(
+            f"max_pixels={max_pixels:,} is more than the {stored_for:,} that the images in "
+            f"{cache.folder} were shrunk for by --store fit. "
+            f"Rebuild with --max-pixels {max_pixels} --overwrite."
+        )

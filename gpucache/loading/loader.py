@@ -1,34 +1,25 @@
-"""`GpuCachedLoader`: the plan, the dataset, the collator and the decoder, run ahead of the training step."""
+"""`GpuCachedLoader`: reading and decoding, run ahead of the training step."""
 
 import functools
-import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from gpucache._numbers import Ints
 from gpucache.decode.threads import prepare_thread
 from gpucache.errors import OptionError, require_integers
 from gpucache.loading.batch import Batch
-from gpucache.loading.collator import Collator
-from gpucache.loading.dataset import CachedDataset
-from gpucache.loading.decoder import Decoder, Pending
-from gpucache.loading.planning import make_order
+from gpucache.loading.dataset import CachedDataset, give_processor
+from gpucache.loading.decoding import Decoding, Pending
 from gpucache.loading.prefetch import Prefetcher
 from gpucache.loading.ranks import resolve_ranks
+from gpucache.loading.reading import Reader
 from gpucache.loading.stats import Waits
 from gpucache.plan.state import load_state, save_state
-from gpucache.plan.steps import Plan, Position, Step
+from gpucache.plan.steps import Position
 from gpucache.recipes.recipe import Recipe
-from gpucache.store.index import IndexView
-
-# Enough reads in flight to keep a disk or a network busy.
-_GROUP_SAMPLES = 256
-_MOST_GROUP_STEPS = 16
 
 
 class GpuCachedLoader:
@@ -39,9 +30,9 @@ class GpuCachedLoader:
 
     Args:
         cache: a folder, or a `CachedDataset`. The options from `max_length` on are that class's.
-        batch_size: rows on each rank; with `pack`, packs.
+        batch_size: samples on each rank; with `pack`, packs.
         drop_last: leave out a last step that is not full.
-        pack: fill rows of `max_length` with several samples that cannot attend to each other.
+        pack: fill sequences of `max_length` with several samples that cannot attend to each other.
         group_by_length: batch samples of similar length, and balance the work over the ranks.
         device, dtype, backend, num_threads: as for `Decoder`.
         rank, world_size: by default torch.distributed's.
@@ -101,41 +92,36 @@ class GpuCachedLoader:
             "pack": bool(pack),
             "group_by_length": bool(group_by_length),
         }
-        self._options = {**ordering, **self.dataset._options}
-        order = make_order(self.dataset, **ordering)
-        self._collator = Collator(self.dataset)
-        self._plan = Plan(
-            order=order,
+        source = self.dataset.source
+        self._identity = source.about.identity
+        self._options = {**ordering, **source.about.options}
+        self._reader = Reader(
+            source,
             batch_size=self.batch_size,
-            world_size=self.world_size,
             drop_last=drop_last,
-            dummy_length=self._collator._dummy_length
-            if self.world_size > 1 and self._collator._has_images
-            else None,
+            rank=self.rank,
+            world_size=self.world_size,
+            **ordering,
         )
-        if drop_last and len(self.dataset) < self._plan.global_batch:
-            raise OptionError(
-                f"drop_last=True leaves no step: there are {len(self.dataset)} samples, and a step takes "
-                f"{self._plan.global_batch}. Lower batch_size, or leave drop_last out."
-            )
-        self._decoder = Decoder(
-            self.dataset, device=device, dtype=dtype, backend=backend, num_threads=num_threads
+        self._plan = self._reader.plan
+        self._decoding = Decoding(
+            source, device=device, dtype=dtype, backend=backend, num_threads=num_threads
         )
         self._prefetch = prefetch
         self._position = self._plan.start(0)
         self._resuming = False
-        self._pass: Prefetcher[tuple[Pending, Position]] | None = None
-        self._lengths: dict[int, int] = {}
+        self._prefetcher: Prefetcher[tuple[Pending, Position]] | None = None
+        self._steps_by_epoch: dict[int, int] = {}
         self._waits = Waits()
 
     @property
     def device(self) -> torch.device:
-        return self._decoder.device
+        return self._decoding.stream.device
 
     @property
     def backend(self) -> str:
         """The backend in use: "dali" or "cpu"."""
-        return self._decoder.backend
+        return self._decoding.backend
 
     @property
     def epoch(self) -> int:
@@ -143,38 +129,38 @@ class GpuCachedLoader:
 
     def __len__(self) -> int:
         """The steps in the whole of the current epoch."""
-        if self.epoch not in self._lengths:
-            self._lengths = {self.epoch: self._plan.count_steps(self.epoch)}
-        return self._lengths[self.epoch]
+        if self.epoch not in self._steps_by_epoch:
+            self._steps_by_epoch = {self.epoch: self._plan.count_steps(self.epoch)}
+        return self._steps_by_epoch[self.epoch]
 
     def __iter__(self) -> Iterator[Batch]:
         self._end_pass()
         if not self._resuming:
             self._position = self._plan.start(self.epoch)
         self._resuming = False
-        own = self._pass = Prefetcher(
-            self._prepare(self._position),
-            self._prefetch,
-            functools.partial(prepare_thread, self._decoder._stream),
-        )
+        prepare = functools.partial(prepare_thread, self._decoding.stream)
+        prefetcher = self._prefetcher = Prefetcher(self._prepare(self._position), self._prefetch, prepare)
         try:
-            asked, first = time.perf_counter(), True
-            for pending, after in own:
+            asked = time.perf_counter()
+            is_first = True
+            for pending, after in prefetcher:
                 read = time.perf_counter()
                 batch = pending.result()
-                self._position, delivered = after, time.perf_counter()
-                self._waits.add(read=read - asked, decode=delivered - read, first=first)
+                delivered = time.perf_counter()
+                self._position = after
+                self._waits.add(read=read - asked, decode=delivered - read, first=is_first)
                 yield batch
-                del batch, pending
-                if own.closed:
+                del batch, pending  # so that its memory can serve the batch after the next
+                if prefetcher.closed:
                     raise OptionError(
                         "This pass was ended by a newer one, by set_epoch, load_state_dict or close."
                     )
-                asked, first = time.perf_counter(), False
+                asked = time.perf_counter()
+                is_first = False
                 self._waits.training += asked - delivered
             self._position = self._plan.start(self.epoch + 1)
         finally:
-            if not own.closed:
+            if not prefetcher.closed:
                 self._end_pass()
 
     def set_epoch(self, epoch: int) -> None:
@@ -182,17 +168,19 @@ class GpuCachedLoader:
         require_integers(0, epoch=epoch)
         self._end_pass()
         if not (self._resuming and epoch == self.epoch):
-            self._position, self._resuming = self._plan.start(int(epoch)), False
+            self._position = self._plan.start(int(epoch))
+            self._resuming = False
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out. JSON-able, and the same on every rank."""
-        return save_state(self._position, self.dataset._cache.manifest.identity, self._options)
+        return save_state(self._position, self._identity, self._options)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position. The world size and the batch size may differ."""
-        position = load_state(state, self.dataset._cache.manifest.identity, self._options)
+        position = load_state(state, self._identity, self._options)
         self._end_pass()
-        self._position, self._resuming = position, True
+        self._position = position
+        self._resuming = True
 
     def stats(self) -> dict[str, Any]:
         """`wait_share`, the share of time spent waiting for data; `bottleneck`; and the seconds counted."""
@@ -201,7 +189,7 @@ class GpuCachedLoader:
     def close(self) -> None:
         """End the threads and free DALI's memory."""
         self._end_pass()
-        self._decoder.close()
+        self._decoding.close()
 
     def __enter__(self) -> "GpuCachedLoader":
         return self
@@ -210,39 +198,15 @@ class GpuCachedLoader:
         self.close()
 
     def _end_pass(self) -> None:
-        if self._pass is not None:
-            self._pass.close()
-            self._pass = None
-            self._decoder._threads.shutdown()
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+            self._prefetcher = None
+            self._decoding.threads.shutdown()
 
     def _prepare(self, position: Position) -> Iterator[tuple[Pending, Position]]:
-        for collated, after in self._collated(position):
-            yield self._decoder._start(collated), after
-
-    def _collated(self, position: Position) -> Iterator[tuple[dict[str, Any], Position]]:
-        """The host's whole share of the work: plan, read, checksum and collate.
-
-        Steps go in groups, and the kernel fetches one group's bytes while the one before is used. Groups
-        also halve the time that the GIL is held, because decoding evicts this code from the core's caches.
-        """
-        samples, steps = self.dataset._samples, self._plan.steps(position, self.rank)
-        most = max(2, min(_MOST_GROUP_STEPS, _GROUP_SAMPLES // self.batch_size))
-
-        def locate(step: Step) -> tuple[Step, Ints, IndexView]:
-            positions = np.concatenate(step.rows)
-            return step, positions, samples.locate(positions)
-
-        def collate(step: Step, positions: Ints, outline: IndexView) -> tuple[dict[str, Any], Position]:
-            items = samples.read(positions, outline)
-            return self._collator._collate_step(items, step, packed=self._options["pack"]), step.after
-
-        # Nothing overlaps the first batch, so it waits for no other, and the groups start small.
-        yield from [collate(*locate(step)) for step in itertools.islice(steps, 1)]
-        group = [locate(step) for step in itertools.islice(steps, 1)]
-        while group:
-            following = [locate(step) for step in itertools.islice(steps, min(most, 2 * len(group)))]
-            yield from [collate(*each) for each in group]
-            group = following
+        """Runs on the prefetcher's thread."""
+        for collated in self._reader.read_from(position):
+            yield self._decoding.start(collated.batch), collated.after
 
 
 def _open_dataset(cache: str | os.PathLike[str] | CachedDataset, **options: Any) -> CachedDataset:
@@ -250,7 +214,7 @@ def _open_dataset(cache: str | os.PathLike[str] | CachedDataset, **options: Any)
     if not isinstance(cache, CachedDataset):
         return CachedDataset(cache, **given)
     if (processor := given.pop("processor", None)) is not None:
-        cache._check_processor(processor)
+        give_processor(cache, processor)
     if given:
         raise OptionError(f"{', '.join(given)} must be given to the CachedDataset, which is already open.")
     return cache

@@ -1,4 +1,4 @@
-"""Cuts an epoch's rows into steps, and deals each step among the ranks."""
+"""Cuts an epoch's sequences into steps, and gives each rank its share of a step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,25 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Flags, Ints, ceil_div
+from gpucache.plan.assignment import GAP, balanced, consecutive
 from gpucache.plan.order import Order
-from gpucache.plan.sequences import CELLS, LENGTH, SUPERVISED, TARGET_LENGTH, Rows
+from gpucache.plan.sequences import PlannedSequences
 
 
 class Position(NamedTuple):
-    """A place in an epoch's rows. It holds for any world size and any batch size."""
+    """A place in an epoch's sequences. It holds for any world size and any batch size."""
 
     epoch: int
     window: int
-    offset: int  # rows of the window that have been consumed
+    offset: int  # sequences of the window that have been consumed
     group_size: int  # the global batch when the epoch began
 
 
 class Step(NamedTuple):
-    """One rank's part of a step."""
+    """One rank's share of a step."""
 
-    rows: list[Ints]  # as many on every rank
-    real_rows: int  # the rest repeat a real row, to keep shapes equal
+    sequences: list[Ints]  # the sample IDs of each; as many on every rank
+    real_sequences: int  # the rest are fillers, which repeat a real one to keep shapes equal
     length: int  # the longest on any rank, with room for a dummy image
     target_length: int
     needs_dummy: bool
@@ -46,78 +47,71 @@ class Plan:
         return self.batch_size * self.world_size
 
     def start(self, epoch: int) -> Position:
-        return Position(epoch, 0, 0, self.global_batch)
+        return Position(epoch, window=0, offset=0, group_size=self.global_batch)
 
     def count_steps(self, epoch: int) -> int:
-        whole, rest = divmod(self.order.count_rows(epoch), self.global_batch)
-        return whole + (rest > 0 and not self.drop_last)
+        sequences = self.order.count_sequences(epoch)
+        if self.drop_last:
+            return sequences // self.global_batch
+        return ceil_div(sequences, self.global_batch)
 
     def steps(self, position: Position, rank: int) -> Iterator[Step]:
-        """The rest of the epoch, for one rank."""
-        epoch, first_window, offset, group_size = position
-        if first_window == offset == 0:
-            group_size = self.global_batch
-        pieces, missing = [], self.global_batch
-        for window in range(first_window, self.order.windows(group_size)):
-            rows = self.order.rows(epoch, window, group_size)
-            while offset < len(rows):
-                pieces.append(rows.between(offset, min(offset + missing, len(rows))))
-                offset, missing = offset + len(pieces[-1]), missing - len(pieces[-1])
+        """The rest of the epoch, for one rank. A step may take sequences from several windows."""
+        if position.window == position.offset == 0:
+            position = self.start(position.epoch)
+        epoch, group_size, offset = position.epoch, position.group_size, position.offset
+        pieces = []
+        missing = self.global_batch
+        for window in range(position.window, self.order.count_windows(group_size)):
+            sequences = self.order.sequences(epoch, window, group_size)
+            while offset < len(sequences):
+                taken = min(missing, len(sequences) - offset)
+                pieces.append(sequences.between(offset, offset + taken))
+                offset += taken
+                missing -= taken
                 position = Position(epoch, window, offset, group_size)
-                if not missing:
-                    yield self._step(Rows.join(pieces), rank, position)
-                    pieces, missing = [], self.global_batch
+                if missing == 0:
+                    yield self._step(PlannedSequences.join(pieces), rank, after=position)
+                    pieces = []
+                    missing = self.global_batch
             offset = 0
         if pieces and not self.drop_last:
-            yield self._step(Rows.join(pieces), rank, position)
+            yield self._step(PlannedSequences.join(pieces), rank, after=position)
 
-    def _step(self, rows: Rows, rank: int, after: Position) -> Step:
-        hands, real = self._deal(rows)
-        sizes = rows.sizes[hands]
-        lengths = sizes[..., LENGTH]
-        without_images = sizes[..., CELLS].sum(axis=1) == 0
-        longest = int(lengths.max())
-        if self.dummy_length is not None and without_images.any():
-            # The dummy goes after the rank's shortest row.
-            longest = max(longest, int(lengths[without_images].min(axis=1).max()) + self.dummy_length)
-        total, own = int(rows.sizes[:, SUPERVISED].sum()), int(sizes[rank, : real[rank], SUPERVISED].sum())
+    def _step(self, sequences: PlannedSequences, rank: int, after: Position) -> Step:
+        costs = sequences.costs
+        if self.order.rearranges and self.world_size > 1:
+            assignment = balanced(costs, self.world_size)
+        else:
+            assignment = consecutive(len(sequences), self.world_size)
+        is_gap = assignment == GAP
+        real = assignment[rank][~is_gap[rank]]
+        if is_gap.any():
+            cheapest = np.lexsort((costs.length, costs.cells))[0]
+            assignment[is_gap] = cheapest
+
+        length, needs_dummy = int(costs.length.max()), False
+        if self.dummy_length is not None:
+            lacks_images = costs.cells[assignment].sum(axis=1) == 0
+            length = length_with_dummies(costs.length[assignment], lacks_images, self.dummy_length)
+            needs_dummy = bool(lacks_images[rank])
+        all_supervised = int(costs.supervised.sum())
         return Step(
-            rows=[rows.members(row) for row in hands[rank].tolist()],
-            real_rows=int(real[rank]),
-            length=longest,
-            target_length=int(sizes[..., TARGET_LENGTH].max()),
-            needs_dummy=self.dummy_length is not None and bool(without_images[rank]),
-            num_tokens=total,
-            loss_weight=self.world_size * own / total,
+            sequences=[sequences.members(number) for number in assignment[rank].tolist()],
+            real_sequences=len(real),
+            length=length,
+            target_length=int(costs.target_length.max()),
+            needs_dummy=needs_dummy,
+            num_tokens=all_supervised,
+            loss_weight=self.world_size * int(costs.supervised[real].sum()) / all_supervised,
             after=after,
         )
 
-    def _deal(self, rows: Rows) -> tuple[Ints, Ints]:
-        """A (ranks, rows) table of row numbers, and how many in each hand are real."""
-        ranks, count = self.world_size, len(rows)
-        each = -(-count // ranks)
-        if self.order.rearranges and ranks > 1:
-            hands = _balance(rows.sizes, ranks)
-        else:  # consecutive rows, so that gathering restores the order
-            hands = np.full((ranks, each), -1)
-            hands[np.arange(each) < (count - np.arange(ranks)[:, None] + ranks - 1) // ranks] = np.arange(
-                count
-            )
-        real = (hands >= 0).sum(axis=1)
-        cheapest = np.lexsort((rows.sizes[:, LENGTH], rows.sizes[:, CELLS]))[0]
-        return np.where(hands >= 0, hands, cheapest), real
 
-
-def _balance(sizes: Ints, ranks: int) -> Ints:
-    """Round by round, the heaviest rows go to the least loaded ranks. Gaps are -1."""
-    tokens, cells = sizes[:, LENGTH] + sizes[:, TARGET_LENGTH], sizes[:, CELLS]
-    # Each as a share of its total, in whole numbers, so that all ranks agree.
-    cost = (tokens << 30) // tokens.sum() + (cells << 30) // max(1, cells.sum())
-    heaviest = np.argsort(-cost, kind="stable")
-    hands, load = np.full((ranks, -(-len(cost) // ranks)), -1), np.zeros(ranks, np.int64)
-    for turn in range(hands.shape[1]):
-        dealt = heaviest[turn * ranks : (turn + 1) * ranks]
-        takers = np.argsort(load, kind="stable")[: len(dealt)]
-        hands[takers, turn] = dealt
-        load[takers] += cost[dealt]
-    return hands
+def length_with_dummies(lengths: Ints, lacks_images: Flags, dummy_length: int) -> int:
+    """The longest of (ranks, sequences), once each rank with no image has put a dummy after its shortest."""
+    longest = int(lengths.max())
+    if lacks_images.any():
+        shortest_of_each = lengths[lacks_images].min(axis=1)
+        return max(longest, int(shortest_of_each.max()) + dummy_length)
+    return longest

@@ -1,9 +1,5 @@
 """`--model bytes`: each byte of UTF-8 is a token, so that nothing needs a download."""
 
-from gpucache.recipes.encoders.template import TrainOn, supervised_turns, without_slots
-from gpucache.recipes.recipe import Tokens
-from gpucache.sources.example import Example
-
 _SPECIAL = ["<pad>", "<bos>", "<eos>", "[gMASK]", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 PAD, BOS, EOS, GMASK, VISION_START, IMAGE, VISION_END = range(256, 256 + len(_SPECIAL))
 
@@ -25,21 +21,3 @@ class ByteTokenizer:
 
     def build_inputs_with_special_tokens(self, prompt: list[int], answer: list[int]) -> list[int]:
         return [*prompt, GMASK, BOS, *answer, EOS]
-
-
-def encode_plain_chat(train_on: TrainOn, example: Example) -> Tokens:
-    """Each turn is <bos>, its role, a newline, its content and <eos>."""
-    ids: list[int] = []
-    slots, spans = [], []
-    supervised = supervised_turns(example, train_on)
-    for number, turn in enumerate(example.turns):
-        ids += [BOS, *turn.role.encode(), ord("\n")]
-        start = len(ids)
-        for part in turn.parts:
-            if part is None:
-                slots.append(len(ids) + 1)
-            ids += [VISION_START, IMAGE, VISION_END] if part is None else part.encode()
-        ids.append(EOS)
-        if number in supervised:
-            spans.append((start, len(ids)))
-    return Tokens(ids, without_slots([(0, len(ids))] if train_on == "all" else spans, slots), slots)

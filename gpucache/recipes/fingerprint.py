@@ -1,16 +1,16 @@
 """Tells whether a tokenizer or a processor is the one that a cache was built for."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from gpucache.errors import ModelError
-from gpucache.recipes.encoders.template import tokenizer_of
-from gpucache.recipes.processors import load_processor, with_overrides
-from gpucache.recipes.recipe import Recipe
-from gpucache.recipes.registry import make_recipe
+from gpucache.recipes.compose import make_recipe
+from gpucache.recipes.composed import TrainingRecipe
+from gpucache.recipes.processors import has_images, load_processor, tokenizer_of, with_overrides
+from gpucache.recipes.registry import describe_name, is_built_in
 from gpucache.store.manifest import Manifest
-from gpucache.store.settings import differences as setting_differences
-from gpucache.store.settings import digest
+from gpucache.store.settings import differences, digest
 
 _PROBES = ("The quick brown fox, 12345 times!", "  Déjà vu\n\n\tNAÏVE café ", "这张图片里有什么？答：猫 🐈")
 
@@ -21,15 +21,14 @@ def fingerprint(processor: Any, size: int | None = None) -> dict[str, Any]:
     if tokenizer is None:
         return {"size": 0}
     vocabulary: Mapping[str, int] = tokenizer.get_vocab() if hasattr(tokenizer, "get_vocab") else {}
-    size = max(vocabulary.values(), default=-1) + 1 if size is None else size
+    if size is None:
+        size = max(vocabulary.values(), default=-1) + 1
+    tokens = sorted((token_id, str(token)) for token, token_id in vocabulary.items() if token_id < size)
+    encodings = [list(map(int, tokenizer.encode(probe, add_special_tokens=False))) for probe in _PROBES]
     return {
         "size": size,
-        "vocabulary": digest(
-            sorted((number, str(token)) for token, number in vocabulary.items() if number < size)
-        ),
-        "encodings": digest(
-            [list(map(int, tokenizer.encode(probe, add_special_tokens=False))) for probe in _PROBES]
-        ),
+        "vocabulary": digest(tokens),
+        "encodings": digest(encodings),
         "template": digest(getattr(processor, "chat_template", None)),
     }
 
@@ -42,26 +41,33 @@ def tokenizer_differences(built: Mapping[str, Any], processor: Any, *, templated
     return [name for key, name in names.items() if now.get(key) != built.get(key)]
 
 
-def require_same_model(manifest: Manifest, recipe: Recipe, processor: Any, where: str) -> Any:
-    """Refuse a processor whose batches would not be the cache's. Returns it with the build's overrides."""
+def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, where: str) -> TrainingRecipe:
+    """The recipe for training with this processor. One whose batches would not be the cache's is refused."""
     processor = load_processor(processor)
-    whole = hasattr(processor, "image_processor")
-    chat = manifest.recipe.partition("/")[0] == "chat"
+    kind, family = describe_name(manifest.recipe)
     # A vision model's tokenizer has no image settings, and may have another template than its processor.
-    comparable = chat and (whole or manifest.recipe == "chat")
+    is_whole_model = has_images(processor) or family is None
+    comparable = is_built_in(manifest.recipe) and kind == "chat" and is_whole_model
     if comparable:
         processor = with_overrides(processor, manifest.policies["processor_options"])
-    differences = tokenizer_differences(manifest.tokenizer, processor, templated=comparable)
-    if comparable and not differences:
-        theirs = make_recipe("chat", processor, manifest.settings["train_on"])
-        # A limit that the loader was given explicitly overrules the processor's.
-        chosen = {
-            name: value for name, value in manifest.settings.items() if recipe.settings().get(name) != value
-        }
-        differences = setting_differences(manifest.settings, {**theirs.settings(), **chosen}, {})
-    if differences:
+    found = tokenizer_differences(manifest.tokenizer, processor, templated=comparable)
+    if comparable and not found:
+        found = _setting_differences(manifest, recipe, processor)
+    if found:
         raise ModelError(
             f"{where} was built for {manifest.model}, and the given {type(processor).__name__} differs in "
-            f"{'; '.join(differences)}. Rebuild the cache for this model with --overwrite."
+            f"{'; '.join(found)}. Rebuild the cache for this model with --overwrite."
         )
-    return processor
+    if has_images(processor):
+        return dataclasses.replace(recipe, vision=recipe.vision.with_processor(processor))
+    return recipe
+
+
+def _setting_differences(manifest: Manifest, recipe: TrainingRecipe, processor: Any) -> list[str]:
+    theirs = make_recipe("chat", processor, manifest.settings["train_on"]).training
+    # What counts is what this reader knows of the cache. A limit that the loader changed overrules the
+    # processor's.
+    ours = recipe.settings()
+    overruled = {name for name in recipe.limits if ours.get(name) != manifest.settings.get(name)}
+    given = {name: ours[name] if name in overruled else value for name, value in theirs.settings().items()}
+    return differences(ours, given, recipe.defaults())

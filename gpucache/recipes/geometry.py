@@ -31,7 +31,7 @@ class Geometry(NamedTuple):
     """What becomes of a picture of one size."""
 
     resizes: tuple[Resize, ...]  # each takes the result of the one before
-    tokens: tuple[tuple[int, int], ...]  # runs of (ID, count) that take the place of the image's slot
+    tokens: tuple[tuple[int, int], ...]  # (ID, count) pairs, which take the place of the image's slot
     outputs: int = 1  # how many of the last resizes the model sees
 
     @property
@@ -39,19 +39,28 @@ class Geometry(NamedTuple):
         return self.resizes[-self.outputs :]
 
     @property
+    def length(self) -> int:
+        return sum(count for _, count in self.tokens)
+
+    @property
     def ids(self) -> Ints:
         return _spell(self.tokens)
 
 
+def unchanged(height: int, width: int) -> Geometry:
+    """For a vision that neither resizes a picture nor expands its slot."""
+    return Geometry(resizes=(Resize(height, width),), tokens=((0, 1),))
+
+
 @functools.lru_cache(maxsize=256)
-def _spell(runs: tuple[tuple[int, int], ...]) -> Ints:
-    ids, counts = zip(*runs, strict=True)
+def _spell(tokens: tuple[tuple[int, int], ...]) -> Ints:
+    ids, counts = zip(*tokens, strict=True)
     return np.repeat(np.array(ids, np.int64), counts)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pixels:
-    """How resized pictures become a tensor: cut into cells by rows, each cell channels first.
+    """How resized pictures become a tensor: cut into cells line by line, each cell channels first.
 
     A cell is a whole picture, a tile or a patch, so this one description serves every family.
     """
@@ -63,7 +72,8 @@ class Pixels:
     key: str = "pixel_values"
     merge: int = 1  # cells are listed in blocks of merge x merge
     frames: int = 1  # each channel of a cell is repeated this often
-    mask_key: str | None = None  # a mask that tells real cells from the zeros that pad a row
+    mask_key: str | None = None  # a mask that tells real cells from the zeros that pad a sequence
 
     def cells(self, *views: Resize) -> int:
-        return sum(view.height * view.width for view in views) // (self.cell[0] * self.cell[1])
+        cell_height, cell_width = self.cell
+        return sum(view.height * view.width for view in views) // (cell_height * cell_width)

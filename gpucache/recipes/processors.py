@@ -9,10 +9,32 @@ from typing import Any
 from gpucache._versions import transformers_release, transformers_version
 from gpucache.errors import ModelError, OptionError
 from gpucache.recipes.byte_tokenizer import ByteTokenizer
-from gpucache.recipes.visions.family import edge
 
 # Later versions ask a tokenizer for its vocabulary before ChatGLM-6B's has loaded it.
 _NEWEST_FOR_CHATGLM = (4, 33)
+
+
+def has_images(processor: Any) -> bool:
+    """Whether it is a vision-language model's processor, and not a tokenizer."""
+    return hasattr(processor, "image_processor")
+
+
+def tokenizer_of(processor: Any) -> Any:
+    return processor.tokenizer if has_images(processor) else processor
+
+
+def pad_id_of(tokenizer: Any) -> int:
+    """Padding is masked by position, so the end token serves where there is no pad token."""
+    for name in ("pad_token_id", "eos_token_id"):
+        token_id = getattr(tokenizer, name, None)
+        if token_id is not None:
+            return int(token_id)
+    return 0
+
+
+def size_entry(size: Any, name: str) -> Any:
+    """An entry of an image processor's `size`, which is a dict in some versions and an object in others."""
+    return size.get(name) if isinstance(size, Mapping) else getattr(size, name, None)
 
 
 def is_name(model: Any) -> bool:
@@ -21,7 +43,7 @@ def is_name(model: Any) -> bool:
 
 def load_processor(model: Any, *, trust_remote_code: bool = False) -> Any:
     if not is_name(model):
-        if not hasattr(model, "encode") and not hasattr(model, "image_processor"):
+        if not hasattr(model, "encode") and not has_images(model):
             raise OptionError(
                 f"model must be a name, a folder, a processor or a tokenizer, not {type(model).__name__}"
             )
@@ -34,7 +56,7 @@ def load_processor(model: Any, *, trust_remote_code: bool = False) -> Any:
     try:
         if not _holds_only_a_tokenizer(name):  # which older versions' AutoProcessor refuses
             processor = AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
-            if hasattr(processor, "image_processor") or hasattr(processor, "encode"):
+            if has_images(processor) or hasattr(processor, "encode"):
                 return processor
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers and the hub raise many kinds
@@ -68,8 +90,9 @@ def _tokenizer_class(name: str) -> str | None:
 
 
 def _holds_only_a_tokenizer(name: str) -> bool:
-    configs = os.path.isdir(name) and [each for each in os.listdir(name) if each.endswith("config.json")]
-    return configs == ["tokenizer_config.json"]
+    if not os.path.isdir(name):
+        return False
+    return [file for file in os.listdir(name) if file.endswith("config.json")] == ["tokenizer_config.json"]
 
 
 def model_config(model: Any) -> Mapping[str, Any]:
@@ -89,7 +112,7 @@ def with_overrides(processor: Any, overrides: Mapping[str, Any]) -> Any:
     if not overrides:
         return processor
     processor = copy.copy(processor)
-    if hasattr(processor, "image_processor"):
+    if has_images(processor):
         processor.image_processor = copy.deepcopy(processor.image_processor)
     images = getattr(processor, "image_processor", None)
     for name, value in overrides.items():
@@ -97,18 +120,22 @@ def with_overrides(processor: Any, overrides: Mapping[str, Any]) -> Any:
             _set(images, "size", _with_pixel_limit(images, name, value))
             if hasattr(images, name):  # older versions keep the limits twice
                 setattr(images, name, value)
-        elif hasattr(images, name) or hasattr(processor, name):
-            _set(images if hasattr(images, name) else processor, name, value)
+        elif hasattr(images, name):
+            _set(images, name, value)
+        elif hasattr(processor, name):
+            _set(processor, name, value)
         else:
             raise OptionError(f"{name} does not apply: {type(processor).__name__} has no such setting.")
     return processor
 
 
 def _with_pixel_limit(images: Any, name: str, value: int) -> dict[str, int]:
-    size = {key: edge(images.size, key) for key in ("shortest_edge", "longest_edge")}
+    size = {key: size_entry(images.size, key) for key in ("shortest_edge", "longest_edge")}
     return {**size, "shortest_edge" if name == "min_pixels" else "longest_edge": value}
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
     old = getattr(owner, name)
-    setattr(owner, name, type(old)(**value) if isinstance(value, Mapping) and old is not None else value)
+    if isinstance(value, Mapping) and old is not None:
+        value = type(old)(**value)
+    setattr(owner, name, value)

@@ -28,15 +28,15 @@ _QWEN_VL = (
 )
 _LLAVA = (*_VISION_CHAT, "short_edge", "crop_height", "crop_width", "image_tokens")
 _TWO_LIMITS = ("max_source_length", "max_target_length")
-_RELEASED_SETTINGS = {
-    "chat": _CHAT,
+RELEASED_SETTINGS = {
     "chat/qwen-vl": _QWEN_VL,
     "chat/smolvlm": (*_VISION_CHAT, "longest_edge", "tile", "split", "tile_tokens", "grids"),
     "chat/llava": _LLAVA,
-    "chat/stock": (*_CHAT, "processor_class", "add_special_tokens", "dummy_prompt"),
     "visualglm": (*_EVERY_RECIPE, "pre_image", *_TWO_LIMITS),
     "seq2seq": (*_EVERY_RECIPE, "closing_tokens", *_TWO_LIMITS),
     "text": (*_EVERY_RECIPE, "eos_id"),
+    "chat": _CHAT,
+    "chat/stock": (*_CHAT, "processor_class", "add_special_tokens", "dummy_prompt"),
     "llamafactory/chat": _CHAT,
     "llamafactory/qwen-vl": (*_QWEN_VL, "pixel_range"),
     "llamafactory/llava": (*_LLAVA, "pixel_range"),
@@ -91,21 +91,27 @@ def as_json(value: Any) -> Any:
 
 def stored_settings(recipe: str, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
     """A recipe that has not been released, or is a user's, has all of its keys written."""
-    return _stored(settings, defaults, always=_RELEASED_SETTINGS.get(recipe, tuple(settings)))
+    return _stored(settings, defaults, always=RELEASED_SETTINGS.get(recipe, tuple(settings)))
 
 
 def stored_policies(policies: Mapping[str, Any]) -> Settings:
     return _stored({**POLICY_DEFAULTS, **policies}, POLICY_DEFAULTS, always=_RELEASED_POLICIES)
 
 
-def essential(settings: Mapping[str, Any]) -> Settings:
-    return {name: value for name, value in settings.items() if name not in _INCIDENTAL}
+def essential(settings: Mapping[str, Any], incidental: tuple[str, ...] = _INCIDENTAL) -> Settings:
+    return {name: value for name, value in settings.items() if name not in incidental}
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+def differences(
+    old: Mapping[str, Any],
+    new: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    *,
+    incidental: tuple[str, ...] = _INCIDENTAL,
+) -> list[str]:
     """In words, each essential setting that differs once the defaults are filled in."""
-    old = essential(as_json({**defaults, **old}))
-    new = essential(as_json({**defaults, **new}))
+    old = essential(as_json({**defaults, **old}), incidental)
+    new = essential(as_json({**defaults, **new}), incidental)
     return [
         f"{name} (was {_brief(old.get(name))}, now {_brief(new.get(name))})"
         for name in sorted(old.keys() | new.keys())

@@ -44,7 +44,8 @@ def test_build_takes_every_option_of_build_cache_under_its_name():
     from gpucache.cli.build import add_arguments
 
     add_arguments(parser := argparse.ArgumentParser(add_help=False))
-    assert {action.dest for action in parser._actions} == inspect.signature(build_cache).parameters.keys() - {
+    actions = parser._actions  # noqa: SLF001
+    assert {action.dest for action in actions} == inspect.signature(build_cache).parameters.keys() - {
         "fingerprint"
     }
 

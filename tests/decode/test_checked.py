@@ -126,7 +126,7 @@ def cache_of(folder, content):
 
 
 def test_auto_says_once_what_it_chose_and_why(visualglm_cache, caplog):
-    table._log_once.cache_clear()
+    table.log_once.cache_clear()
     with caplog.at_level(logging.INFO, "gpucache"):
         backends = [loader_of(visualglm_cache, "auto").backend for _ in range(2)]
     assert backends == ["cpu", "cpu"]

@@ -29,7 +29,7 @@ def builds(monkeypatch):
     seen, real = [], nvidia_dali.Pipeline.build
 
     def build_and_note(pipeline):
-        if not pipeline._built:
+        if not pipeline._built:  # noqa: SLF001
             seen.append((pipeline.num_threads, pipeline.max_batch_size))
         real(pipeline)
 

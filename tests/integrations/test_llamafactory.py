@@ -109,11 +109,13 @@ def test_grids_and_pixels_equal_its_own_at_every_size(tmp_path, backend):
     from llamafactory.data.mm_plugin import get_mm_plugin
 
     from gpucache import GpuCachedLoader
-    from gpucache.recipes.visions.llamafactory import FactoryQwenVl
+    from gpucache.recipes.visions.llamafactory import FactoryVision
+    from gpucache.recipes.visions.qwen_vl import QwenVl
 
     processor = models.processor("qwen2", size={"shortest_edge": 56 * 56, "longest_edge": 12845056})
     plugin, rng = get_mm_plugin("qwen2_vl", image_token="<|image_pad|>"), random.Random(0)
-    recipe = FactoryQwenVl(**FactoryQwenVl.image_settings(processor), pixel_range=(32 * 32, 768 * 768))
+    its_inputs = plugin._get_mm_inputs  # noqa: SLF001
+    vision = FactoryVision(family=QwenVl.from_processor(processor), pixel_range=(32 * 32, 768 * 768))
     sizes = [
         (1, 1),
         (1, 300),
@@ -123,11 +125,11 @@ def test_grids_and_pixels_equal_its_own_at_every_size(tmp_path, backend):
         *((int(2 ** rng.uniform(0, 11.5)), int(2 ** rng.uniform(0, 11.5))) for _ in range(150)),
     ]
     for height, width in sizes:
-        ((_, *grid),) = plugin._get_mm_inputs([Image.new("L", (width, height))], [], [], processor)[
+        ((_, *grid),) = its_inputs([Image.new("L", (width, height))], [], [], processor)[
             "image_grid_thw"
         ].tolist()
-        assert [side // 14 for side in recipe.geometry(height, width).views[0][:2]] == grid, (height, width)
-    assert len(recipe.geometry(3000, 4000).ids) == 768
+        assert [side // 14 for side in vision.geometry(height, width).views[0][:2]] == grid, (height, width)
+    assert len(vision.geometry(3000, 4000).ids) == 768
 
     rows = chats(tmp_path, 6, [(1000, 1300), (20, 25), (333, 500)])[1:]
     assert main(["llamafactory", "train", str(write_run(tmp_path, "qwen2", "chat", rows, max_steps=1))]) == 0
@@ -136,7 +138,7 @@ def test_grids_and_pixels_equal_its_own_at_every_size(tmp_path, backend):
         next((tmp_path / "caches").glob("*/")), batch_size=1, shuffle=False, backend=backend
     )
     for row, batch in zip(rows, loader, strict=True):
-        theirs = plugin._get_mm_inputs([str(tmp_path / name) for name in row["images"]], [], [], processor)
+        theirs = its_inputs([str(tmp_path / name) for name in row["images"]], [], [], processor)
         assert (
             levels(batch["pixel_values"], theirs["pixel_values"], processor.image_processor.image_std) <= 0.5
         )

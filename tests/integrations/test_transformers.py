@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from gpucache import CachedDataset, ModelError, OptionError
 from gpucache.integrations.transformers import CachedTrainer, CachedTrainerMixin
+from gpucache.loading.reading import Reader
 from tests.support import models
 from tests.support.data import build, chat_rows, python, torchrun
 from tests.support.stock import conversations, stock_batch
@@ -158,7 +159,8 @@ def test_packed_training_loses_no_sample_between_epochs_and_resumes_exactly(tmp_
 
     whole, resumed = trainer(), trainer()
     whole.train()
-    assert len({whole._feed.loader._plan.count_steps(epoch) for epoch in range(5)}) > 1
+    plan = Reader(dataset.source, batch_size=1, seed=whole.args.seed, pack=True).plan
+    assert len({plan.count_steps(epoch) for epoch in range(5)}) > 1
     assert [sorted(whole.seen[40 * epoch : 40 * epoch + 40]) for epoch in range(4)] == [list(range(40))] * 4
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-13"))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from gpucache import Batch, CachedDataset, Collator, Decoder, GpuCachedLoader, OptionError, _host
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.loading import stats
+from gpucache.loading.decoding import Decoding
 from tests.support.data import python
 
 
@@ -169,7 +170,7 @@ def test_global_thread_settings_and_random_state_are_untouched(visualglm_cache, 
 
 
 def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monkeypatch):
-    started, start, enough = [], Decoder._start, threading.Event()
+    started, start, enough = [], Decoding.start, threading.Event()
 
     def count(self, collated):
         started.append(collated)
@@ -177,7 +178,7 @@ def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monk
             enough.set()
         return start(self, collated)
 
-    monkeypatch.setattr(Decoder, "_start", count)
+    monkeypatch.setattr(Decoding, "start", count)
     for _ in GpuCachedLoader(visualglm_cache, batch_size=1, prefetch=2):
         assert enough.wait(60)  # two more are prepared while this one is in use
         time.sleep(0.05)
@@ -187,7 +188,10 @@ def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monk
 
 @pytest.mark.parametrize(
     "stage",
-    ["gpucache.decode.host_decoder.HostDecoder.decode", "gpucache.loading.samples.cached.Samples.read"],
+    [
+        "gpucache.decode.host_decoder.HostDecoder.decode",
+        "gpucache.loading.samples.cached.CachedSamples.locate",
+    ],
 )
 def test_an_error_in_a_thread_reaches_the_caller(visualglm_cache, monkeypatch, stage):
     monkeypatch.setattr(stage, lambda *_: 1 / 0)

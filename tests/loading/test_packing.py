@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpucache import CachedDataset, GpuCachedLoader, OptionError
-from gpucache.recipes.chat import PACKABLE
+from gpucache.recipes.tasks.packing import PACKABLE
 from tests.support import models
 from tests.support.data import build, chat_rows
 from tests.support.flash_attention import use_flash_attention

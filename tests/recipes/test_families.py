@@ -69,10 +69,13 @@ def test_batches_on_a_gpu_equal_the_stock_processors(tmp_path, family, backend):
 def test_geometry_equals_the_stock_rules_over_many_sizes():
     from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-    from gpucache.recipes.registry import make_recipe
+    from gpucache.recipes.compose import make_recipe
 
     smolvlm = models.processor("smolvlm", size={"longest_edge": 2048}, max_image_size={"longest_edge": 512})
-    tiles, qwen = make_recipe("chat", smolvlm), make_recipe("chat", models.processor("qwen2"))
+    tiles, qwen = (
+        make_recipe("chat", smolvlm).training,
+        make_recipe("chat", models.processor("qwen2")).training,
+    )
     rng = random.Random(0)
     for height, width in [
         (int(2 ** rng.uniform(5, 12.5)), int(2 ** rng.uniform(5, 12.5))) for _ in range(3000)
@@ -245,6 +248,6 @@ def test_every_max_length_cuts_outside_images_or_leaves_the_sample_out(tmp_path,
         assert ["max_pixels" in str(each.message) for each in warned if each.category is UserWarning] == [
             True
         ] * (len(expected) < 8)
-        sizes = dataset._samples.measure(np.array(list(expected)))
+        sizes = dataset.source.sizes(np.array(list(expected)))
         assert sizes.length.tolist() == [len(ids) for ids, _ in expected.values()]
         assert sizes.supervised.tolist() == [(item["labels"] != -100).sum() for item in dataset]

@@ -39,9 +39,9 @@ def use_flash_attention(model, monkeypatch):
     utilities = modeling_flash_attention_utils
     # Newer versions have a third kernel, for generation.
     unused = [None] * hasattr(utilities, "_flash_with_kvcache_fn")
-    kernels = (attend, attend_within_bounds, *unused, utilities._pad_input, utilities._unpad_input)
+    kernels = (attend, attend_within_bounds, *unused, utilities._pad_input, utilities._unpad_input)  # noqa: SLF001
     monkeypatch.setattr(utilities, "_lazy_imports", lambda *_, **__: kernels)
     monkeypatch.setattr(utilities, "_loaded_implementation", None)
     for module in model.modules():
         if hasattr(module, "config"):
-            module.config._attn_implementation_internal = "flash_attention_2"
+            module.config._attn_implementation_internal = "flash_attention_2"  # noqa: SLF001

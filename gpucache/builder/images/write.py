@@ -37,7 +37,7 @@ class ImageWriter:
         mean_size = sum(file.size for file in files) // max(1, len(files))
         in_flight = clamp(_READ_AHEAD_BYTES // max(1, mean_size), _FEWEST_IN_FLIGHT, MOST_IN_FLIGHT)
         contents = self._overlapper.map(self._read, files, in_flight)
-        pixels = self._job.recipe.pixels
+        pixels = self._job.recipe.training.vision.pixels
         shrinker = HostDecoder(pixels.filter) if pixels and self._job.images.store == "fit" else None
 
         stamps, failures, sizes = [], [], []
@@ -88,7 +88,7 @@ class ImageWriter:
             raise content
         try:
             original = check_image(content, self._job.images)
-            geometry = self._job.recipe.geometry(*original.upright_size)
+            geometry = self._job.recipe.training.geometry(*original.upright_size)
         except RowError as error:
             has_remedy = ";" in error.detail
             remedy = "" if has_remedy else "; replace the image or remove the row"

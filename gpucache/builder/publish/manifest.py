@@ -31,8 +31,8 @@ def make_manifest(
     safe_length, notes = 0, assembly.notes.copy()
     for sample_ids in scan(len(index)):
         view = index.view(sample_ids)
-        safe_length = max(safe_length, job.recipe.safe_length(view))
-        notes.update(job.recipe.notes(view))
+        safe_length = max(safe_length, job.recipe.training.safe_length(view))
+        notes.update(job.recipe.training.notes(view))
     notes.update(_ignored_key_notes(sources))
 
     return Manifest(
@@ -51,7 +51,7 @@ def make_manifest(
         notes={note: count for note, count in notes.items() if count > 0},
         safe_length=safe_length,
         tables=assembly.tables,
-        vocabulary=write_vocabulary(job.out, spellings(job.recipe.processor, assembly.token_ids)),
+        vocabulary=write_vocabulary(job.out, spellings(job.recipe.encoder.processor, assembly.token_ids)),
         record_shards=assembly.record_shards,
         image_shards=assembly.image_shards,
         parts=assembly.parts,

@@ -21,12 +21,14 @@ def stale(job: Job, change: str) -> StaleCacheError:
 
 
 def require_same_settings(job: Job, old: Manifest) -> None:
-    recipe = job.recipe
-    changes = tokenizer_differences(old.tokenizer, recipe.processor, templated=recipe.name.startswith("chat"))
+    recipe, encoder = job.recipe.training, job.recipe.encoder
+    changes = tokenizer_differences(old.tokenizer, encoder.processor, templated=encoder.uses_template)
     if old.recipe != recipe.name:
         changes.append(f"the recipe (was {old.recipe}, now {recipe.name})")
     else:
-        changes += differences(old.settings, recipe.settings(), {})
+        changes += differences(old.settings, recipe.settings(), recipe.defaults())
+        if old.encoder_version != encoder.version:
+            changes.append(f"the encoder's version (was {old.encoder_version}, now {encoder.version})")
     changes += differences(old.policies, job.policies(), POLICY_DEFAULTS)
     if changes:
         raise stale(job, f"it differs in {'; '.join(changes)}")

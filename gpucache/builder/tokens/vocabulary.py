@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from gpucache.recipes.encoders.template import tokenizer_of
+from gpucache.recipes.processors import tokenizer_of
 
 # Byte-level BPE writes the printable bytes as themselves, and the rest as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

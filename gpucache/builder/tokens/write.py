@@ -1,7 +1,6 @@
 """Tokenises a chunk's examples, and writes them to a shard of records."""
 
 import contextlib
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,9 +8,10 @@ from gpucache._numbers import Flags
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
 from gpucache.errors import RowError
-from gpucache.recipes.recipe import Recipe, Tokens
-from gpucache.recipes.tasks.pretraining import PIECE_TOKENS, Text
-from gpucache.sources.example import Example, Turn
+from gpucache.recipes.composed import BuildRecipe
+from gpucache.recipes.tasks.protocol import Turns
+from gpucache.recipes.tokens import Tokens
+from gpucache.sources.example import Example
 from gpucache.store.index import SAMPLE, SLOT, SPAN, entries_of
 from gpucache.store.parts import Failure, PartRecords, origin_of
 from gpucache.store.records import RecordText, TokenIds, pack_record
@@ -24,16 +24,15 @@ def write_records(job: Job, chunk: Chunk) -> PartRecords:
     occurs = np.zeros(0, bool)  # by token ID
     with contextlib.closing(ShardWriter(job.out, "records", pack=True)) as shard:
         for row, example in enumerate(chunk.examples):
-            tokens = encode(job.recipe, example)
-            if isinstance(tokens, RowError):
-                failures.append(Failure(row, tokens.kind, tokens.detail))
+            records = encode(job.recipe, example)
+            if isinstance(records, RowError):
+                failures.append(Failure(row, records.kind, records.detail))
                 continue
-            assert isinstance(example, Example)
             source, number = origin_of(chunk.origins, row)
-            for piece, turns in _pieces(job.recipe, tokens, example):
-                ids = np.asarray(piece.ids)
-                shard.add(pack_record(ids, RecordText(source, number, piece.prompt), turns))
-                columns.add(piece, chunk.image_numbers[row])
+            for tokens, turns in records:
+                ids = np.asarray(tokens.ids)
+                shard.add(pack_record(ids, RecordText(source, number, tokens.prompt), turns))
+                columns.add(tokens, chunk.image_numbers[row])
                 sample_rows.append(row)
                 occurs = _marked(occurs, ids)
         sealed, samples = shard.finish(SAMPLE)
@@ -53,36 +52,21 @@ def write_records(job: Job, chunk: Chunk) -> PartRecords:
     )
 
 
-def encode(recipe: Recipe, example: Example | RowError) -> Tokens | RowError:
-    """The row's tokens, or why it is rejected."""
+def encode(recipe: BuildRecipe, example: Example | RowError) -> list[tuple[Tokens, Turns]] | RowError:
+    """What to store of a row, or why it is rejected."""
     if isinstance(example, RowError):
         return example
     try:
-        tokens = recipe.encode(example)
+        tokens = recipe.encoder.encode(example)
         tokens = tokens._replace(ids=np.array(tokens.ids, np.uint32))
+        if len(tokens.slots) != len(example.images):
+            detail = f"the recipe gave {len(tokens.slots)} slots for {len(example.images)} images"
+            raise RowError("marker mismatch", detail)
+        return recipe.training.task.records(tokens, example.turns)
     except RowError as error:
         return error
     except Exception as error:  # a tokenizer is anyone's code, and one row must not end a long build
         return RowError("cannot be tokenised", f"{type(error).__name__}: {error}; change or remove the row")
-    if len(tokens.slots) != len(example.images):
-        return RowError(
-            "marker mismatch", f"the recipe gave {len(tokens.slots)} slots for {len(example.images)} images"
-        )
-    if not isinstance(recipe, Text) and not any(end > max(start, 1) for start, end in tokens.spans):
-        return RowError("nothing to learn from", "no token is supervised; add an answer or remove the row")
-    return tokens
-
-
-def _pieces(recipe: Recipe, tokens: Tokens, example: Example) -> Iterator[tuple[Tokens, tuple[Turn, ...]]]:
-    length = len(tokens.ids)
-    if not isinstance(recipe, Text) or length <= PIECE_TOKENS:
-        yield tokens, example.turns
-        return
-    text = "".join(turn.text for turn in example.turns)
-    for start in range(0, length, PIECE_TOKENS):
-        ids = tokens.ids[start : start + PIECE_TOKENS]
-        share = text[len(text) * start // length : len(text) * (start + len(ids)) // length]
-        yield Tokens(ids, [(0, len(ids))]), (Turn("text", (share,)),)
 
 
 class _IndexColumns:

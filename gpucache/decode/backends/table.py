@@ -58,7 +58,7 @@ def open_backends(choice: str, options: BackendOptions) -> tuple[Backend, Backen
     name = choice
     if choice == AUTO:
         name, reason = automatic_backend(options.stream.device)
-        _log_once(f"Decoding with the {name} backend, because {reason}.")
+        log_once(f"Decoding with the {name} backend, because {reason}.")
     reference = BACKENDS[REFERENCE].open(options)
     if name == REFERENCE:
         return reference, reference
@@ -69,5 +69,5 @@ def open_backends(choice: str, options: BackendOptions) -> tuple[Backend, Backen
 
 
 @functools.cache
-def _log_once(message: str) -> None:
+def log_once(message: str) -> None:
     logger.info(message)

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from gpucache.errors import OptionError
+from gpucache.integrations._patching import replaced
 
 # The names that are replaced are internal, so only versions that the tests have passed on are accepted.
 KNOWN_VERSIONS = ("0.9.5", "0.9.6.dev0")
@@ -72,12 +72,13 @@ def train(arguments: Sequence[str], *, cache_root: Path, max_rejected: float) ->
     ]
     with contextlib.ExitStack() as stack:
         for module, name, replacement in replacements:
-            stack.enter_context(mock.patch.object(module, name, replacement))
-        under_torchrun = "LOCAL_RANK" in os.environ
-        stack.enter_context(
-            mock.patch.object(sys, "argv", ["gpucache", *["train"] * (not under_torchrun), *arguments])
-        )
-        (tuner.run_exp if under_torchrun else launcher.launch)()
+            stack.enter_context(replaced(module, name, replacement))
+        if "LOCAL_RANK" in os.environ:  # torchrun has started this rank already
+            stack.enter_context(replaced(sys, "argv", ["gpucache", *arguments]))
+            tuner.run_exp()
+        else:
+            stack.enter_context(replaced(sys, "argv", ["gpucache", "train", *arguments]))
+            launcher.launch()
 
 
 def _refuse_unsupported(settings: dict[str, Any]) -> None:

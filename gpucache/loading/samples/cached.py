@@ -1,108 +1,114 @@
-"""Reads a cache's samples by position: records one to one, or pretraining blocks cut across them."""
+"""A cache's records, one to a sample."""
 
+import dataclasses
+import functools
+import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Ints, clamp
 from gpucache.decode.jobs import EncodedImage
-from gpucache.recipes.recipe import Recipe, Segment, Sizes, Tokens
-from gpucache.recipes.tasks.pretraining import Text
-from gpucache.recipes.visions.stock import Stock
+from gpucache.loading.samples.protocol import About, Read, Sample, SampleSource
+from gpucache.recipes.composed import TrainingRecipe
+from gpucache.recipes.fingerprint import for_processor
+from gpucache.recipes.tasks.cut import Sizes
+from gpucache.recipes.tokens import Tokens
 from gpucache.store.cache import Cache
 from gpucache.store.index import IndexView
-from gpucache.store.records import record_ids, record_text
+from gpucache.store.records import RecordText, record_ids, record_text
 
-Item = dict[str, Any]
+_SIZES_SAMPLED = 512
+_USUAL_PERCENT = 95
+_USUAL_PIXELS = 1_000_000, 16_000_000  # its least and its most
 
 
-class Samples:
-    def __init__(self, cache: Cache, recipe: Recipe) -> None:
-        self.cache = cache
-        self.recipe = recipe
+@dataclass(frozen=True)
+class CachedSamples(SampleSource):
+    cache: Cache
+    recipe: TrainingRecipe
+
+    @property
+    def about(self) -> About:
+        manifest = self.cache.manifest
+        return About(
+            name=str(self.cache.folder),
+            identity=manifest.identity,
+            recipe=self.recipe,
+            tokenizer=manifest.tokenizer,
+            has_images=manifest.images > 0,
+            options=self.recipe.limits,
+        )
 
     def __len__(self) -> int:
         return len(self.cache.index)
 
-    def measure(self, positions: Ints) -> Sizes:
-        return self.recipe.measure(self.cache.index.view(positions))
+    def split_groups(self, sample_ids: Ints) -> Ints:
+        return np.asarray(self.cache.index.samples.take(sample_ids)["group"])
 
-    def groups(self, positions: Ints) -> Ints:
-        return np.asarray(self.cache.index.samples.take(positions)["group"])
+    def sizes(self, sample_ids: Ints) -> Sizes:
+        return self.recipe.cut(self.cache.index.view(sample_ids)).sizes
 
-    def locate(self, positions: Ints) -> IndexView:
-        """Where the samples' bytes are. The kernel starts reading them, for a later `read`."""
-        outline = self.cache.index.view(positions)
-        self.cache.records.read_ahead(outline.samples)
-        self.cache.images.read_ahead(outline.images)
-        return outline
+    def with_processor(self, processor: Any) -> SampleSource:
+        recipe = for_processor(self.cache.manifest, self.recipe, processor, str(self.cache.folder))
+        return dataclasses.replace(self, recipe=recipe)
 
-    def read(self, positions: Ints, outline: IndexView) -> list[Item]:
-        recipe = self.recipe
-        records, contents = self.cache.records.read(outline.samples), self.cache.images.read(outline.images)
-        slots, spans = outline.slots["position"].tolist(), outline.spans.tolist()
-        images = outline.images.tolist()
-        counts = zip(outline.samples["slots"].tolist(), outline.samples["spans"].tolist(), strict=True)
-        items, slot, span = [], 0, 0
-        for position, record, (slot_count, span_count) in zip(
-            positions.tolist(), records, counts, strict=True
-        ):
-            own = range(slot, slot + slot_count)
-            tokens = Tokens(record_ids(record), spans[span : span + span_count], slots[own.start : own.stop])
-            segment = recipe.segment(tokens, [recipe.geometry(*images[number][4:6]) for number in own])
-            item = _item(position, segment)
-            item["images"] = [
-                EncodedImage(contents[number], *images[number][6:], geometry, position)  # type: ignore[call-arg]
-                for number, geometry in zip(
-                    own, segment.geometries, strict=False
-                )  # truncation drops the last
+    def largest_usual_pixels(self) -> int:
+        """Twice the 95th percentile of an even sample."""
+        count = len(self.cache.index.images)
+        if count == 0:
+            return 0
+        numbers = np.linspace(0, count - 1, min(count, _SIZES_SAMPLED)).astype(np.int64)
+        images = self.cache.index.images.take(numbers)
+        areas = np.sort(images["stored_height"].astype(np.int64) * images["stored_width"])
+        usual = int(areas[(len(areas) - 1) * _USUAL_PERCENT // 100])
+        return clamp(2 * usual, *_USUAL_PIXELS)
+
+    def locate(self, sample_ids: Ints) -> Read:
+        view = self.cache.index.view(sample_ids)
+        self.cache.records.read_ahead(view.samples)
+        self.cache.images.read_ahead(view.images)
+        return functools.partial(self._read, sample_ids, view)
+
+    def origin(self, sample_id: int) -> RecordText:
+        """Which row of which source it came from."""
+        (record,) = self.cache.records.read(self.cache.index.samples.take(np.array([sample_id])))
+        return record_text(record)
+
+    def _read(self, sample_ids: Ints, view: IndexView) -> list[Sample]:
+        stored = self._read_tokens(view)
+        segments = self.recipe.cut(view).apply(stored)
+        contents = self.cache.images.read(view.images)
+        heights, widths = view.images["stored_height"].tolist(), view.images["stored_width"].tolist()
+        orientations = view.images["orientation"].tolist()
+
+        samples = []
+        first_slot = 0
+        for sample_id, tokens, segment in zip(sample_ids.tolist(), stored, segments, strict=True):
+            # A segment has the geometries of the images that truncation has left, which are the first ones.
+            images = [
+                EncodedImage(
+                    contents[slot], heights[slot], widths[slot], orientations[slot], geometry, sample_id
+                )
+                for slot, geometry in enumerate(segment.geometries, first_slot)
             ]
-            if isinstance(recipe, Stock):
-                item["prompt"] = record_text(record).prompt
-            items.append(item)
-            slot, span = own.stop, span + span_count
-        return items
+            samples.append(Sample(sample_id, segment, images))
+            first_slot += len(tokens.slots)
+        return samples
 
-
-class Blocks(Samples):
-    """All tokens end to end, cut every `max_length`. Only the last partial block is left over."""
-
-    recipe: Text
-
-    def __len__(self) -> int:
-        return self.cache.manifest.tokens // self.recipe.max_length
-
-    def measure(self, positions: Ints) -> Sizes:
-        length, nothing = np.full_like(positions, self.recipe.max_length), np.zeros_like(positions)
-        return Sizes(length, nothing, length - 1, nothing, kept=nothing == 0, cut=nothing != 0)
-
-    def groups(self, positions: Ints) -> Ints:
-        return positions
-
-    def locate(self, positions: Ints) -> IndexView:
-        starts = positions * self.recipe.max_length
-        edges = self.cache.index.samples_holding(
-            np.concatenate([starts, starts + self.recipe.max_length - 1])
-        )
-        ranges = [np.arange(first, last + 1) for first, last in edges.reshape(2, -1).T.tolist()]
-        return super().locate(np.unique(np.concatenate(ranges)))
-
-    def read(self, positions: Ints, outline: IndexView) -> list[Item]:
-        pieces = [record_ids(record) for record in self.cache.records.read(outline.samples)]
-        firsts, length = outline.samples["first_token"], self.recipe.max_length
-        items = []
-        for position in positions.tolist():
-            start = position * length
-            first, end = np.searchsorted(firsts, [start, start + length - 1], side="right")
-            skipped = start - firsts[first - 1]
-            ids = np.concatenate(pieces[first - 1 : end])[skipped : skipped + length].astype(np.int64)
-            items.append(_item(position, self.recipe.block(ids)))
-        return items
-
-
-def samples_of(cache: Cache, recipe: Recipe) -> Samples:
-    return Blocks(cache, recipe) if isinstance(recipe, Text) else Samples(cache, recipe)
-
-
-def _item(position: int, segment: Segment) -> Item:
-    return {"sample_id": position, "input_ids": segment.ids, "labels": segment.labels, "images": []}
+    def _read_tokens(self, view: IndexView) -> list[Tokens]:
+        records = self.cache.records.read(view.samples)
+        slot_counts, span_counts = view.samples["slots"].tolist(), view.samples["spans"].tolist()
+        slots = iter(view.slots["position"].tolist())
+        spans = zip(view.spans["start"].tolist(), view.spans["end"].tolist(), strict=True)
+        needs_prompt = not self.recipe.vision.knows_lengths
+        return [
+            Tokens(
+                ids=record_ids(record),
+                spans=list(itertools.islice(spans, span_count)),
+                slots=list(itertools.islice(slots, slot_count)),
+                prompt=record_text(record).prompt if needs_prompt else None,
+            )
+            for record, slot_count, span_count in zip(records, slot_counts, span_counts, strict=True)
+        ]

@@ -1,50 +1,36 @@
 """Applies a model's own chat template, and finds the assistant's tokens in the result."""
 
 import bisect
+import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from gpucache._versions import require_transformers
 from gpucache.errors import ModelError, RowError
-from gpucache.recipes.recipe import Tokens
+from gpucache.recipes.encoders.protocol import Encoder
+from gpucache.recipes.encoders.turns import TrainOn, supervised_turns, without_slots
+from gpucache.recipes.processors import has_images, tokenizer_of
+from gpucache.recipes.tokens import Span, Tokens
+from gpucache.recipes.visions.protocol import unexpected_image
 from gpucache.sources.example import Example, Turn
-
-TrainOn = Literal["assistant", "last", "all"]
-Span = tuple[int, int]
+from gpucache.store.settings import Settings
 
 _STAND_IN = "\uf8fe"  # a private-use character
 
 
-def tokenizer_of(processor: Any) -> Any:
-    return processor.tokenizer if hasattr(processor, "image_processor") else processor
-
-
-def supervised_turns(example: Example, train_on: TrainOn) -> list[int]:
-    answers = [number for number, turn in enumerate(example.turns) if turn.role == "assistant"]
-    if not answers:
-        raise RowError("nothing to learn from", "there is no assistant turn; for documents use --recipe text")
-    return answers[-1:] if train_on == "last" else answers
-
-
-def without_slots(spans: Sequence[Span], slots: Sequence[int]) -> list[Span]:
-    pieces: list[Span] = []
-    for start, end in spans:
-        inside = [slot for slot in slots if start <= slot < end]
-        pieces += zip([start, *(slot + 1 for slot in inside)], [*inside, end], strict=True)
-    return [(start, end) for start, end in pieces if start < end]
-
-
-class TemplateEncoder:
+class TemplateEncoder(Encoder):
     """`reserved` are the model's media tokens: in a user's text they stay text."""
+
+    uses_template = True
 
     def __init__(
         self, processor: Any, train_on: TrainOn, *, image_id: int | None = None, reserved: Sequence[str] = ()
     ) -> None:
         require_transformers("The recipe chat", ModelError)
-        self._processor = processor
+        self.processor = processor
         self._tokenizer = tokenizer_of(processor)
-        self._typed = self._tokenizer is not processor
+        self._takes_images = has_images(processor)
         self._train_on = train_on
         self._image_id = image_id
         self._reserved = re.compile("|".join(map(re.escape, reserved))) if reserved else None
@@ -57,9 +43,17 @@ class TemplateEncoder:
         if not getattr(self._tokenizer, "is_fast", False):
             raise ModelError(f"{name} cannot map tokens to characters. Load it with use_fast=True.")
         probe = self.render([Turn("user", ("?",)), Turn("assistant", (_STAND_IN,))])
-        self._closing = probe.rpartition(_STAND_IN)[2]
+        _, _, self._closing = probe.rpartition(_STAND_IN)
 
-    def __call__(self, example: Example) -> Tokens:
+    def settings(self) -> Settings:
+        return {"train_on": self._train_on}
+
+    def template(self) -> "TemplateEncoder":
+        return self
+
+    def encode(self, example: Example) -> Tokens:
+        if example.images and not self._takes_images:
+            raise unexpected_image()
         text = self.render(example.turns)
         answers = [
             self._answer(example.turns, turn, text) for turn in supervised_turns(example, self._train_on)
@@ -81,7 +75,7 @@ class TemplateEncoder:
         return Tokens(ids, without_slots(spans, slots), slots)
 
     def messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
-        if not self._typed:
+        if not self._takes_images:
             return [{"role": turn.role, "content": turn.text} for turn in turns]
         return [
             {"role": turn.role, "content": [_typed_part(part) for part in turn.parts or ("",)]}
@@ -91,18 +85,19 @@ class TemplateEncoder:
     def render(self, turns: Sequence[Turn], *, prompting: bool = False) -> str:
         from jinja2 import TemplateError
 
+        messages = self.messages(turns)
         try:
-            messages = self.messages(turns)
-            return str(
-                self._processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompting)
+            text = self.processor.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompting
             )
         except TemplateError as error:
             raise RowError("refused by the chat template", f"{error}; change the row to suit it") from None
+        return str(text)
 
     def adds_special_tokens(self, text: str) -> bool:
         """As in `apply_chat_template`: processors add them unless the template did, tokenizers never."""
         bos = self._tokenizer.bos_token
-        return self._typed and not (bos and text.startswith(bos))
+        return self._takes_images and not (bos and text.startswith(bos))
 
     def has_reserved(self, example: Example) -> bool:
         return bool(self._reserved and any(self._reserved.search(turn.text) for turn in example.turns))
@@ -129,7 +124,10 @@ class TemplateEncoder:
     def _respell(
         self, example: Example, text: str, ids: list[int], offsets: list[Span]
     ) -> tuple[list[int], list[Span]]:
-        """Replace each media token that came from the example's text with ordinary tokens."""
+        """Replace each media token that came from the example's text with ordinary tokens.
+
+        Those are the ones that vanish when the example is rendered with its media tokens blanked out.
+        """
         reserved = self._reserved
         assert reserved is not None
 
@@ -145,18 +143,18 @@ class TemplateEncoder:
         for token, (start, end) in zip(ids, offsets, strict=True):
             literal = text[start:end]
             from_example = blanked[start:end] != literal and reserved.search(literal)
-            spelled = self._spell(literal, token) if from_example else [token]
-            new_ids += spelled
-            new_offsets += [(start, end)] * len(spelled)
+            for new_token in self._spell(literal, token) if from_example else [token]:
+                new_ids.append(new_token)
+                new_offsets.append((start, end))
         return new_ids, new_offsets
 
     def _spell(self, literal: str, token: int) -> list[int]:
         encode = self._tokenizer.encode
         ids: list[int] = encode(literal, add_special_tokens=False, split_special_tokens=True)
-        if token in ids:  # an added token that is not marked special
-            ids = [
-                each for half in (literal[:2], literal[2:]) for each in encode(half, add_special_tokens=False)
-            ]
+        if token in ids:  # an added token that is not marked special, which only cutting it in two can hide
+            ids = encode(literal[:2], add_special_tokens=False) + encode(
+                literal[2:], add_special_tokens=False
+            )
         return ids
 
 
@@ -166,14 +164,15 @@ def _typed_part(part: str | None) -> dict[str, str]:
 
 def _token_spans(answers: Sequence[Span], offsets: Sequence[Span]) -> list[Span]:
     """The tokens that overlap each answer, so that one merged across a turn's edge is supervised."""
-    ends, reached = [], 0
-    for _, end in offsets:  # tokens that the tokenizer adds have no place in the text
-        reached = max(reached, end)
-        ends.append(reached)
+    # A running maximum, because tokens that the tokenizer adds have no place in the text.
+    token_ends = list(itertools.accumulate((end for _, end in offsets), max))
     spans: list[Span] = []
+    previous_end = 0
     for start, end in answers:
-        first, last = bisect.bisect_right(ends, start), bisect.bisect_right(ends, end)
-        while last < len(offsets) and 0 < offsets[last][0] < end:
-            last += 1
-        spans.append((max(first, spans[-1][1]) if spans else first, last))
+        first = max(bisect.bisect_right(token_ends, start), previous_end)
+        after_last = bisect.bisect_right(token_ends, end)
+        while after_last < len(offsets) and 0 < offsets[after_last][0] < end:
+            after_last += 1
+        spans.append((first, after_last))
+        previous_end = after_last
     return spans

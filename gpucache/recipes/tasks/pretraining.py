@@ -1,45 +1,58 @@
-"""Pretraining: documents joined by the end token, and cut into blocks of `max_length` at load time."""
+"""Pretraining: documents end to end, cut into blocks of `max_length` at load time."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from gpucache._numbers import Ints
-from gpucache.errors import ModelError, OptionError, RowError
-from gpucache.recipes.recipe import Recipe, Segment, Tokens, pad_id_of
-from gpucache.sources.example import Example
+from gpucache.errors import OptionError
+from gpucache.recipes.expansion import Expansion
+from gpucache.recipes.tasks.cut import Cut
+from gpucache.recipes.tasks.padding import decoder_only_batch, padded_length
+from gpucache.recipes.tasks.protocol import Packing, Task, Turns
+from gpucache.recipes.tasks.supervised import cut_at
+from gpucache.recipes.tokens import Sequences, Tokens
+from gpucache.recipes.visions.protocol import Vision
+from gpucache.sources.example import Turn
 
 # A long document is stored in pieces, so that reading a block never checksums a whole book.
-PIECE_TOKENS = 8192
+_PIECE_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
-class Text(Recipe):
-    name = "text"
+class Pretraining(Task):
+    limits = ("max_length",)
+    pads_to_longest = False
 
-    eos_id: int
+    pad_id: int = 0
     max_length: int = 1024
-
-    @classmethod
-    def from_tokenizer(cls, tokenizer: Any) -> "Text":
-        if tokenizer.eos_token_id is None:
-            raise ModelError(
-                "The recipe text joins documents with the end token. Set the tokenizer's eos_token."
-            )
-        return cls(processor=tokenizer, pad_id=pad_id_of(tokenizer), eos_id=tokenizer.eos_token_id)
 
     def __post_init__(self) -> None:
         if self.max_length < 2:
             raise OptionError("max_length must be at least 2, or a block would have nothing to predict")
 
-    def encode(self, example: Example) -> Tokens:
-        if example.schema != "text":
-            raise RowError("not a document", "the recipe text takes only a text column; use --recipe chat")
-        ids = self.processor.encode(example.turns[0].text, add_special_tokens=False)
-        ids.append(self.eos_id)
-        return Tokens(ids, spans=[(0, len(ids))])
+    def records(self, tokens: Tokens, turns: Turns) -> list[tuple[Tokens, Turns]]:
+        length = len(tokens.ids)
+        if length <= _PIECE_TOKENS:
+            return [(tokens, turns)]
+        text = "".join(turn.text for turn in turns)
+        pieces: list[tuple[Tokens, Turns]] = []
+        for start in range(0, length, _PIECE_TOKENS):
+            end = min(start + _PIECE_TOKENS, length)
+            # Each piece keeps its share of the text, though not exactly that of its tokens.
+            share = text[len(text) * start // length : len(text) * end // length]
+            pieces.append(
+                (Tokens(tokens.ids[start:end], spans=[(0, end - start)]), (Turn("text", (share,)),))
+            )
+        return pieces
 
-    def block(self, ids: Ints) -> Segment:
-        return Segment(ids, ids.copy())
+    @property
+    def block_length(self) -> int:
+        return self.max_length
 
-    def require_packable(self) -> None:
+    def cut(self, samples: Expansion) -> Cut:
+        return cut_at(samples, self.max_length)
+
+    def batch(self, sequences: Sequences, length: int, target_length: int) -> dict[str, Any]:
+        return decoder_only_batch(sequences, padded_length(length, self.max_length), self.pad_id)
+
+    def packing(self, vision: Vision) -> Packing:
         raise OptionError("pack=True does not apply to the recipe text: its blocks are already full.")

@@ -1,95 +1,66 @@
-"""Encoder-decoder models such as T5: a prompt and a response, each with its own limit."""
+"""Encoder-decoder models such as T5: a source and a target, each with its own limit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpucache._numbers import Ints
-from gpucache.errors import OptionError, RowError
-from gpucache.recipes.geometry import Geometry
-from gpucache.recipes.recipe import (
-    IGNORE,
-    Recipe,
-    Segment,
-    Sizes,
-    Tokens,
-    pad_id_of,
-    pad_rows,
-    padded_length,
-    single_exchange,
-)
-from gpucache.sources.example import Example
-from gpucache.store.index import IndexView
+from gpucache.errors import OptionError
+from gpucache.recipes.expansion import Expansion
+from gpucache.recipes.tasks.cut import Cut, Stretch, Stretches
+from gpucache.recipes.tasks.padding import attention_mask, pad_ids, pad_labels, padded_length
+from gpucache.recipes.tasks.protocol import Task
+from gpucache.recipes.tokens import Sequences
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seq2Seq(Recipe):
-    """Stored as the source followed by the target, which is the supervised span."""
+class Seq2Seq(Task):
+    """A sample is stored as the source followed by the target, which is its one span."""
 
-    name = "seq2seq"
     limits = ("max_source_length", "max_target_length")
+    has_separate_target = True
 
+    pad_id: int = 0
     closing_tokens: int  # the special tokens at a sequence's end, which truncation keeps
     max_source_length: int | None = None
     max_target_length: int | None = None
 
-    @classmethod
-    def from_tokenizer(cls, tokenizer: Any) -> "Seq2Seq":
-        whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-        return cls(
-            processor=tokenizer, pad_id=pad_id_of(tokenizer), closing_tokens=whole[::-1].index(bare[-1])
-        )
-
     def __post_init__(self) -> None:
         for name in self.limits:
-            if (limit := getattr(self, name)) is not None and limit <= self.closing_tokens:
+            limit = getattr(self, name)
+            if limit is not None and limit <= self.closing_tokens:
                 raise OptionError(
                     f"{name} must be more than {self.closing_tokens}, or it would leave no text"
                 )
 
-    def encode(self, example: Example) -> Tokens:
-        if example.images:
-            raise RowError("unexpected image", "seq2seq takes none; use a vision-language model")
-        prompt, response = single_exchange(example, self.name)
-        source = self.processor(prompt)["input_ids"]
-        ids = [*source, *self.processor(text_target=response)["input_ids"]]
-        if not source:
-            raise RowError("empty prompt", "the encoder needs one; fill it in or remove the row")
-        return Tokens(ids, spans=[(len(source), len(ids))])
-
-    def measure(self, outline: IndexView) -> Sizes:
-        source = outline.spans["start"].astype(np.int64)
-        target = outline.spans["end"] - source
-        length = np.minimum(source, self.max_source_length or source)
-        supervised = np.minimum(target, self.max_target_length or target)
-        return Sizes(
-            length=length,
-            target_length=supervised,
-            supervised=supervised,
-            cells=np.zeros_like(length),
-            kept=np.ones(len(length), bool),
-            cut=(length < source) | (supervised < target),
+    def cut(self, samples: Expansion) -> Cut:
+        source = Stretch(np.zeros_like(samples.length), samples.span_start)
+        target = Stretch(samples.span_start, samples.span_end)
+        targets = self._within(target, self.max_target_length)
+        return Stretches(
+            samples=samples,
+            inputs=self._within(source, self.max_source_length),
+            targets=targets,
+            supervised=np.sum([stretch.end - stretch.start for stretch in targets], axis=0),
+            kept=np.ones(len(samples), bool),
         )
-
-    def segment(self, tokens: Tokens, geometries: Sequence[Geometry]) -> Segment:
-        source, target = np.split(np.array(tokens.ids, np.int64), [tokens.spans[0][0]])
-        return Segment(self._cut(source, self.max_source_length), self._cut(target, self.max_target_length))
 
     def count_supervised(self, labels: Ints) -> int:
         return len(labels)
 
-    def _cut(self, ids: Ints, limit: int | None) -> Ints:
-        if limit is None or len(ids) <= limit:
-            return ids
-        return np.concatenate([ids[: limit - self.closing_tokens], ids[len(ids) - self.closing_tokens :]])
-
-    def batch(self, rows: Sequence[Sequence[Segment]], length: int, target_length: int) -> dict[str, Any]:
+    def batch(self, sequences: Sequences, length: int, target_length: int) -> dict[str, Any]:
         width = padded_length(length, self.max_source_length)
-        target_width = padded_length(target_length, self.max_target_length)
         return {
-            "input_ids": pad_rows([[row[0].ids] for row in rows], width, self.pad_id),
-            "attention_mask": pad_rows([[np.ones_like(row[0].ids)] for row in rows], width, 0),
-            "labels": pad_rows([[row[0].labels] for row in rows], target_width, IGNORE),
+            "input_ids": pad_ids(sequences, width, self.pad_id),
+            "attention_mask": attention_mask(sequences, width),
+            "labels": pad_labels(sequences, padded_length(target_length, self.max_target_length)),
         }
+
+    def _within(self, whole: Stretch, limit: int | None) -> list[Stretch]:
+        """As much of the text as fits, and then the closing tokens."""
+        if limit is None:
+            return [whole]
+        closing_start = np.maximum(whole.end - self.closing_tokens, whole.start)
+        text_end = np.minimum(closing_start, whole.start + limit - self.closing_tokens)
+        return [Stretch(whole.start, text_end), Stretch(closing_start, whole.end)]

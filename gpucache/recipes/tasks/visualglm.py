@@ -1,44 +1,34 @@
-"""VisualGLM-6B: one 224 x 224 picture, a prompt and an answer, each with its own limit."""
+"""VisualGLM-6B: a prompt and an answer in one sequence, each with its own limit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpucache._numbers import Ints
-from gpucache.errors import ModelError, OptionError, RowError
-from gpucache.recipes.geometry import CLIP_MEAN, CLIP_STD, Geometry, Pixels, Resize
-from gpucache.recipes.recipe import IGNORE, Recipe, Segment, Sizes, Tokens, pad_rows, single_exchange
-from gpucache.sources.example import Example
-from gpucache.store.index import IndexView
-
-IMAGE_LENGTH = 32
-_PIXELS = Pixels(key="image", cell=(224, 224), mean=CLIP_MEAN, std=CLIP_STD)
+from gpucache.errors import OptionError
+from gpucache.recipes.expansion import Expansion
+from gpucache.recipes.tasks.cut import Cut, Stretch, Stretches
+from gpucache.recipes.tasks.padding import pad_ids, pad_labels
+from gpucache.recipes.tasks.protocol import Task
+from gpucache.recipes.tokens import Sequences
+from gpucache.recipes.visions.visualglm import IMAGE_LENGTH
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisualGlm(Recipe):
-    """Stored as `<img>`, the slot, the prompt, [gMASK] | <sop>, the answer, <eop>; labels from the bar."""
+class VisualGlmTask(Task):
+    """Cuts as the original script does: the prompt and the answer lose their ends, and the markers stay.
 
-    name = "visualglm"
+    <img> image prompt [gMASK]   <sop> answer <eop>
+    |------- the source ------|  |- the target, which is the one span -|
+    """
+
     limits = ("max_source_length", "max_target_length")
+    pads_to_longest = False
 
+    pad_id: int = 0
     pre_image: int
     max_source_length: int = 64
     max_target_length: int = 256
-
-    @classmethod
-    def from_tokenizer(cls, tokenizer: Any) -> "VisualGlm":
-        join = getattr(tokenizer, "build_inputs_with_special_tokens", None)
-        joined = list(join([11], [12])) if join else []
-        if len(joined) != 5 or joined[0::3] != [11, 12] or joined[2] != tokenizer.bos_token_id:
-            raise ModelError(
-                "The recipe visualglm needs a tokenizer that joins its inputs as ChatGLM-6B's does: prompt, "
-                f"[gMASK], <sop>, answer, <eop>. {type(tokenizer).__name__} does not; use --recipe chat."
-            )
-        opening = tokenizer.encode("<img>", add_special_tokens=False)
-        return cls(processor=tokenizer, pad_id=tokenizer.pad_token_id, pre_image=len(opening))
 
     def __post_init__(self) -> None:
         shortest = self.pre_image + IMAGE_LENGTH + 1
@@ -47,63 +37,30 @@ class VisualGlm(Recipe):
         if self.max_target_length < 3:
             raise OptionError("max_target_length must be at least 3, or it would leave no answer")
 
-    def encode(self, example: Example) -> Tokens:
-        if len(example.images) != 1:
-            raise RowError("not one image", f"visualglm cannot take {len(example.images)}; use --recipe chat")
-        prompt, answer = single_exchange(example, self.name)
-        opening, question, target = (
-            self.processor.encode(text, add_special_tokens=False)
-            for text in ("<img>", f"</img>问：{prompt}\n答：", answer)
-        )
-        source = [*opening, self.pad_id, *question]
-        ids = self.processor.build_inputs_with_special_tokens(source, list(target))
-        return Tokens(ids, spans=[(len(source) + 1, len(ids))], slots=[self.pre_image])
-
-    @property
-    def pixels(self) -> Pixels:
-        return _PIXELS
-
-    def image_geometry(self, height: int, width: int) -> Geometry:
-        return Geometry((Resize(224, 224),), ((self.pad_id, IMAGE_LENGTH),))
-
-    def measure(self, outline: IndexView) -> Sizes:
-        target = (outline.spans["end"] - outline.spans["start"]).astype(np.int64)
-        supervised = np.minimum(target, self.max_target_length)
-        return Sizes(
-            length=np.minimum(self._source_length(outline), self.max_source_length) + supervised,
-            target_length=np.zeros_like(target),
-            supervised=supervised,
-            cells=np.ones_like(target),
-            kept=np.ones(len(target), bool),
-            cut=(self._source_length(outline) > self.max_source_length) | (target > self.max_target_length),
-        )
-
-    def notes(self, outline: IndexView) -> dict[str, int]:
+    def notes(self, samples: Expansion) -> dict[str, int]:
         note = f"prompts that lose their closing 答： at max_source_length={self.max_source_length}"
-        return {note: int((self._source_length(outline) > self.max_source_length).sum())}
+        return {note: int((samples.span_start > self.max_source_length).sum())}
 
-    def _source_length(self, outline: IndexView) -> Ints:
-        return outline.spans["start"].astype(np.int64) + IMAGE_LENGTH - 1
-
-    def segment(self, tokens: Tokens, geometries: Sequence[Geometry]) -> Segment:
-        stored, (bos, end), slot = tokens.ids, tokens.spans[0], self.pre_image
-        question_end = min(bos - 1, self.max_source_length - IMAGE_LENGTH)
-        answer_end = min(end - 1, bos + self.max_target_length - 1)
-        pieces = (
-            stored[:slot],
-            geometries[0].ids,
-            stored[slot + 1 : question_end],
-            stored[bos - 1 : answer_end],
+    def cut(self, samples: Expansion) -> Cut:
+        gmask, sop, eop = samples.span_start - 1, samples.span_start, samples.span_end - 1
+        # Each limit leaves room for its side's last marker.
+        prompt_end = np.minimum(gmask, self.max_source_length - 1)
+        answer_end = np.minimum(eop, sop + self.max_target_length - 1)
+        return Stretches(
+            samples=samples,
+            inputs=[
+                Stretch(np.zeros_like(sop), prompt_end),
+                Stretch(gmask, answer_end),
+                Stretch(eop, eop + 1),
+            ],
+            supervised=answer_end - sop + 1,
+            kept=np.ones(len(samples), bool),
         )
-        ids = np.concatenate((*pieces, stored[-1:]), dtype=np.int64)
-        labels = ids.copy()
-        labels[: question_end + IMAGE_LENGTH] = IGNORE
-        return Segment(ids, labels, geometries)
 
-    def batch(self, rows: Sequence[Sequence[Segment]], length: int, target_length: int) -> dict[str, Any]:
+    def batch(self, sequences: Sequences, length: int, target_length: int) -> dict[str, Any]:
         width = self.max_source_length + self.max_target_length
         return {
-            "input_ids": pad_rows([[row[0].ids] for row in rows], width, self.pad_id),
-            "labels": pad_rows([[row[0].labels] for row in rows], width, IGNORE),
+            "input_ids": pad_ids(sequences, width, self.pad_id),
+            "labels": pad_labels(sequences, width),
             "pre_image": self.pre_image,
         }

@@ -1,88 +1,94 @@
-"""How LLaMA-Factory's batches differ from the stock processors'. Its tokens come from its own encoder."""
+"""LLaMA-Factory resizes a picture itself, before the model's processor does."""
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gpucache._numbers import Ints
-from gpucache.recipes.chat import Chat
-from gpucache.recipes.geometry import Geometry, Resize
-from gpucache.recipes.recipe import IGNORE, Segment, Tokens
-from gpucache.recipes.tasks.pretraining import Text
-from gpucache.recipes.visions.llava import Llava
+from gpucache.recipes.geometry import Geometry, Pixels, Resize
+from gpucache.recipes.settings import from_settings
+from gpucache.recipes.tokens import Segment, Sequences
+from gpucache.recipes.visions.family import Family
+from gpucache.recipes.visions.protocol import Vision
 from gpucache.recipes.visions.qwen_vl import MAX_ASPECT_RATIO, QwenVl
-from gpucache.sources.example import Example
+
+Size = tuple[int, int]
 
 _QWEN_SHORTEST_EDGE = 28
 _QWEN_CUT_ASPECT_RATIO = 180
 
 
 @dataclass(frozen=True, kw_only=True)
-class FactoryChat(Chat):
-    name = "llamafactory/chat"
+class FactoryVision(Vision):
+    """Any family, behind those resizes. It takes no limit: the encoder has truncated by these sizes."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class FactoryQwenVl(QwenVl):
-    name = "llamafactory/qwen-vl"
-    limits = ("max_length",)
-
+    family: Family
     pixel_range: tuple[int, int]
 
-    def image_geometry(self, height: int, width: int) -> Geometry:
-        sizes = _into_range(height, width, *self.pixel_range)
-        height, width = (max(side, _QWEN_SHORTEST_EDGE) for side in sizes[-1])
-        sizes.append((height, width))
-        if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
-            longest = _QWEN_CUT_ASPECT_RATIO * min(height, width)
-            sizes.append((min(height, longest), min(width, longest)))
-        return _after(sizes, super().image_geometry(*sizes[-1]))
+    @classmethod
+    def from_settings(cls, family: type[Family], settings: Mapping[str, Any]) -> "FactoryVision":
+        return cls(family=from_settings(family, settings), pixel_range=settings["pixel_range"])
+
+    def geometry(self, height: int, width: int) -> Geometry:
+        sizes = _into_range((height, width), *self.pixel_range)
+        if self.family.name == QwenVl.name:
+            sizes += _within_qwens_limits(sizes[-1])
+        # Each resize is really done: one in place of two is off by more than a level.
+        earlier = [Resize(*size) for before, size in itertools.pairwise(sizes) if size != before]
+        geometry = self.family.geometry(*sizes[-1])
+        return geometry._replace(resizes=(*earlier, *geometry.resizes))
+
+    def dummy(self, geometry: Geometry) -> Segment:
+        return self.family.dummy(geometry)
+
+    @property
+    def pixels(self) -> Pixels | None:
+        return self.family.pixels
+
+    @property
+    def tokens_before_slot(self) -> int:
+        return self.family.tokens_before_slot
+
+    @property
+    def packs_into_one_sequence(self) -> bool:
+        return self.family.packs_into_one_sequence
+
+    @property
+    def smallest_picture(self) -> Size:
+        return self.family.smallest_picture
+
+    def positions(self, segment: Segment) -> Ints:
+        return self.family.positions(segment)
+
+    def complete_batch(self, batch: dict[str, Any], sequences: Sequences) -> dict[str, Any]:
+        return self.family.complete_batch(batch, sequences)
+
+    def canvas(self, cells_per_sequence: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
+        return self.family.canvas(cells_per_sequence)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FactoryLlava(Llava):
-    name = "llamafactory/llava"
-
-    pixel_range: tuple[int, int]
-
-    def image_geometry(self, height: int, width: int) -> Geometry:
-        sizes = _into_range(height, width, *self.pixel_range)
-        return _after(sizes, super().image_geometry(*sizes[-1]))
-
-
-@dataclass(frozen=True, kw_only=True)
-class FactoryText(Text):
-    name = "llamafactory/text"
-
-    end: str
-    first_id: int | None  # overwrites each block's first token
-    unlabelled_id: int  # its collator hides the pad token from the loss, even where it is the end token
-
-    def encode(self, example: Example) -> Tokens:
-        # Its examples open with a system turn and a tools turn.
-        ids = self.processor.encode(example.turns[2].text + self.end, add_special_tokens=False)
-        return Tokens(ids, spans=[(0, len(ids))])
-
-    def block(self, ids: Ints) -> Segment:
-        if self.first_id is not None:
-            ids[0] = self.first_id
-        block = super().block(ids)
-        block.labels[ids == self.unlabelled_id] = IGNORE
-        return block
-
-
-def _into_range(height: int, width: int, fewest: int, most: int) -> list[tuple[int, int]]:
+def _into_range(size: Size, fewest_pixels: int, most_pixels: int) -> list[Size]:
     """The picture's size, then each size that it passes through on the way into the range."""
-    sizes = [(height, width)]
-    for bound, passed in ((most, int.__gt__), (fewest, int.__lt__)):
-        if passed(height * width, bound):
-            scale = math.sqrt(bound / (width * height))
-            height, width = max(1, int(height * scale)), max(1, int(width * scale))
-            sizes.append((height, width))
+    sizes = [size]
+    if math.prod(sizes[-1]) > most_pixels:
+        sizes.append(_scaled_to(sizes[-1], most_pixels))
+    if math.prod(sizes[-1]) < fewest_pixels:
+        sizes.append(_scaled_to(sizes[-1], fewest_pixels))
     return sizes
 
 
-def _after(sizes: list[tuple[int, int]], geometry: Geometry) -> Geometry:
-    # Each resize is really done: one in place of two is off by more than a level.
-    earlier = [Resize(*size) for before, size in itertools.pairwise(sizes) if size != before]
-    return geometry._replace(resizes=(*earlier, *geometry.resizes))
+def _scaled_to(size: Size, pixels: int) -> Size:
+    height, width = size
+    scale = math.sqrt(pixels / (width * height))
+    return max(1, int(height * scale)), max(1, int(width * scale))
+
+
+def _within_qwens_limits(size: Size) -> list[Size]:
+    height, width = (max(side, _QWEN_SHORTEST_EDGE) for side in size)
+    sizes = [(height, width)]
+    if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
+        longest = _QWEN_CUT_ASPECT_RATIO * min(height, width)
+        sizes.append((min(height, longest), min(width, longest)))
+    return sizes

@@ -1,0 +1,86 @@
+"""A collated batch to the model's inputs on the training device, in the background."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gpucache._host import cpus_per_rank
+from gpucache.decode.backends.table import AUTO, BACKENDS
+from gpucache.decode.devices import resolve_device
+from gpucache.decode.stream import Event, SideStream
+from gpucache.decode.threads import Queued, Threads
+from gpucache.errors import OptionError, require_choice, require_integers
+from gpucache.loading.batch import Batch
+from gpucache.loading.collation import ENCODED, Encoded
+from gpucache.loading.samples.protocol import SampleSource
+from gpucache.loading.stages import open_stage
+
+# More threads than this only contend for the GIL.
+_MOST_DEFAULT_THREADS = 16
+
+
+@dataclass
+class Pending:
+    """A batch whose pixels are being written."""
+
+    batch: Batch
+    stream: SideStream
+    uploaded: Event
+    futures: list[Future[Queued]]
+
+    def result(self) -> Batch:
+        """Call it on the training thread."""
+        events = [self.uploaded]
+        for future in self.futures:
+            queued = future.result()
+            events.append(queued.event)
+            self.batch.update(queued.value or {})
+        tensors = [value for value in self.batch.values() if isinstance(value, torch.Tensor)]
+        self.stream.hand_over(tensors, events)
+        return self.batch
+
+
+class Decoding:
+    """The options are those of `Decoder`."""
+
+    def __init__(
+        self,
+        source: SampleSource,
+        *,
+        device: str | torch.device,
+        dtype: torch.dtype,
+        backend: str,
+        num_threads: int | None,
+    ) -> None:
+        require_choice("dtype", dtype, (torch.float32, torch.float16, torch.bfloat16))
+        require_choice("backend", backend, (AUTO, *BACKENDS))
+        require_integers(1, num_threads=num_threads)
+        self.stream = SideStream(resolve_device(device))
+        self.threads = Threads(self.stream, num_threads or min(cpus_per_rank(), _MOST_DEFAULT_THREADS))
+        self._dtype = dtype
+        self._stage = open_stage(source, self.threads, backend)
+
+    @property
+    def backend(self) -> str:
+        return self._stage.backend
+
+    def start(self, collated: Mapping[str, Any]) -> Pending:
+        encoded = collated.get(ENCODED)
+        if not isinstance(encoded, Encoded):
+            raise OptionError(f"A Decoder takes what a Collator returned, with its key {ENCODED!r} left in.")
+        with self.stream.active():
+            arguments = {key: value for key, value in collated.items() if key != ENCODED}
+            batch = Batch(self.stream.upload_tensors(arguments))
+            batch.sample_ids = encoded.sample_ids
+            batch.num_tokens = encoded.num_tokens
+            batch.loss_weight = encoded.loss_weight
+            tensors, futures = self._stage.start(encoded, self._dtype)
+            batch.update(tensors)
+            return Pending(batch, self.stream, self.stream.record_event(), futures)
+
+    def close(self) -> None:
+        self.threads.shutdown()
+        self._stage.close()

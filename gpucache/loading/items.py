@@ -1,0 +1,27 @@
+"""A sample as a `CachedDataset` hands it out, and as a `Collator` takes it back: a plain dict."""
+
+from typing import Any
+
+from gpucache.loading.samples.protocol import Sample
+from gpucache.recipes.tokens import Segment
+
+Item = dict[str, Any]
+
+
+def as_item(sample: Sample) -> Item:
+    segment = sample.segment
+    item = {
+        "sample_id": sample.sample_id,
+        "input_ids": segment.ids,
+        "labels": segment.labels,
+        "images": sample.images,
+    }
+    if segment.prompt is not None:
+        item["prompt"] = segment.prompt
+    return item
+
+
+def as_sample(item: Item) -> Sample:
+    geometries = [image.geometry for image in item["images"]]
+    segment = Segment(item["input_ids"], item["labels"], geometries, prompt=item.get("prompt"))
+    return Sample(item["sample_id"], segment, item["images"])

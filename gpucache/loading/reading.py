@@ -1,0 +1,105 @@
+"""The host's whole share of the work: plan, read, checksum and collate."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpucache._numbers import clamp
+from gpucache.errors import OptionError
+from gpucache.loading.collation import Collation
+from gpucache.loading.samples.protocol import Read, SampleSource
+from gpucache.plan.order import Order
+from gpucache.plan.population import IN_ORDER, Shuffle
+from gpucache.plan.steps import Plan, Position, Step
+
+# Enough reads in flight to keep a disk or a network busy.
+_SAMPLES_AHEAD = 256
+_STEPS_AHEAD = 2, 16  # the fewest and the most
+
+
+class Collated(NamedTuple):
+    batch: dict[str, Any]
+    after: Position
+
+
+class _Fetch(NamedTuple):
+    steps: list[Step]
+    read: Read
+
+
+class Reader:
+    """The options are those of `GpuCachedLoader`."""
+
+    def __init__(
+        self,
+        source: SampleSource,
+        *,
+        batch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        pack: bool = False,
+        group_by_length: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        about = source.about
+        if group_by_length:
+            about.recipe.require_lengths("group_by_length=True")
+        self._collation = Collation(about, several_ranks=world_size > 1, packed=pack)
+        if pack and about.recipe.max_length is None:
+            raise OptionError("pack=True needs max_length, the length of a pack.")
+        order = Order(
+            population=source,
+            shuffle=Shuffle(seed) if shuffle else IN_ORDER,
+            group_by_length=group_by_length,
+            pack_length=about.recipe.max_length if pack else None,
+        )
+        self.plan = Plan(
+            order=order,
+            batch_size=batch_size,
+            world_size=world_size,
+            drop_last=drop_last,
+            dummy_length=self._collation.dummy_length,
+        )
+        if drop_last and len(source) < self.plan.global_batch:
+            raise OptionError(
+                f"drop_last=True leaves no step: there are {len(source)} samples, and a step takes "
+                f"{self.plan.global_batch}. Lower batch_size, or leave drop_last out."
+            )
+        self._source = source
+        self._rank = rank
+
+    def read_from(self, position: Position) -> Iterator[Collated]:
+        """The rest of the epoch.
+
+        Several steps are fetched at once, and the kernel gets the next ones' bytes while these are used. That
+        also halves the time that the GIL is held, because decoding evicts this code from the core's caches.
+        """
+        steps = self.plan.steps(position, self._rank)
+        most_steps = clamp(_SAMPLES_AHEAD // self.plan.batch_size, *_STEPS_AHEAD)
+        # Nothing overlaps the first batch, so it waits for no other, and the fetches start small.
+        if first := self._fetch(steps, 1):
+            yield from self._collate(first)
+        fetch = self._fetch(steps, 1)
+        while fetch:
+            following = self._fetch(steps, min(most_steps, 2 * len(fetch.steps)))
+            yield from self._collate(fetch)
+            fetch = following
+
+    def _fetch(self, steps: Iterator[Step], count: int) -> _Fetch | None:
+        taken = list(itertools.islice(steps, count))
+        if not taken:
+            return None
+        sample_ids = np.concatenate([members for step in taken for members in step.sequences])
+        return _Fetch(taken, self._source.locate(sample_ids))
+
+    def _collate(self, fetch: _Fetch) -> list[Collated]:
+        samples = iter(fetch.read())
+        collated = []
+        for step in fetch.steps:
+            of_step = list(itertools.islice(samples, sum(map(len, step.sequences))))
+            collated.append(Collated(self._collation.of_step(of_step, step), step.after))
+        return collated

@@ -1,0 +1,75 @@
+"""The Sample source seam."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from gpucache._numbers import Ints
+from gpucache.decode.jobs import EncodedImage
+from gpucache.plan.population import Population, Shuffle
+from gpucache.plan.sequences import Costs
+from gpucache.recipes.composed import TrainingRecipe
+from gpucache.recipes.tasks.cut import Sizes
+from gpucache.recipes.tokens import Segment
+
+
+class Sample(NamedTuple):
+    sample_id: int
+    segment: Segment
+    images: list[EncodedImage]
+
+
+Read = Callable[[], list[Sample]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class About:
+    name: str  # for messages
+    identity: str  # of the content; a saved position holds only for the same
+    recipe: TrainingRecipe
+    tokenizer: dict[str, Any]  # its fingerprint
+    has_images: bool
+    # All else that decides which samples there are and how long, and so must not change on resuming.
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class SampleSource(Population, Protocol):
+    """Samples by ID. It is picklable, and keeps no Python object for each. Subclass it, for the defaults.
+
+    The calls come in this order:
+
+    1. `about` and `len`; `split_groups` and `sizes`, if only some samples are wanted; `with_processor`.
+    2. `largest_usual_pixels`, once for each decoder.
+    3. `draw` and `costs`, by the plan, for each window of an epoch.
+    4. `locate`, a few steps ahead, and later the `Read` that it has returned.
+    """
+
+    @property
+    def about(self) -> About: ...
+
+    def split_groups(self, sample_ids: Ints) -> Ints:
+        """Samples with the same number stay on one side of a split."""
+
+    def sizes(self, sample_ids: Ints) -> Sizes:
+        """Without reading a record."""
+
+    def with_processor(self, processor: Any) -> "SampleSource":
+        """The source for training with this processor. Raises ModelError if it is another model's."""
+
+    def largest_usual_pixels(self) -> int:
+        """An area that all pictures but the outliers fit."""
+
+    def draw(self, epoch: int, places: Ints, shuffle: Shuffle) -> Ints:
+        return shuffle.each_once(epoch, places, len(self))
+
+    def costs(self, sample_ids: Ints) -> Costs:
+        return costs_of(self.sizes(sample_ids))
+
+    def locate(self, sample_ids: Ints) -> Read:
+        """Has the kernel start fetching these samples' bytes. What is read is the caller's to change."""
+
+
+def costs_of(sizes: Sizes) -> Costs:
+    return Costs(
+        length=sizes.length, target_length=sizes.target_length, supervised=sizes.supervised, cells=sizes.cells
+    )

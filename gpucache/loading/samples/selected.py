@@ -1,0 +1,96 @@
+"""Some of another source's samples, under the same IDs."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpucache._numbers import Flags, Ints
+from gpucache.loading.samples.protocol import About, Read, SampleSource
+from gpucache.plan.population import Shuffle
+from gpucache.plan.selection import Selection
+from gpucache.plan.split import in_validation
+from gpucache.recipes.tasks.cut import Sizes
+from gpucache.store.index import scan
+
+
+class Choice(NamedTuple):
+    split: str | None  # "train" or "val"
+    val_fraction: float | None
+    split_seed: int
+    limit: int | None
+
+
+@dataclass(frozen=True)
+class Selected(SampleSource):
+    whole: SampleSource
+    selection: Selection
+    choice: Choice
+    left_out: int  # of those that were chosen, because the task's limits spoil them
+
+    @property
+    def about(self) -> About:
+        about = self.whole.about
+        chosen = {
+            "split": self.choice.split,
+            "val_fraction": self.choice.val_fraction,
+            "split_seed": self.choice.split_seed,
+            "limit": self.choice.limit,
+        }
+        return dataclasses.replace(about, options={**about.options, **chosen})
+
+    def __len__(self) -> int:
+        return self.selection.count
+
+    def draw(self, epoch: int, places: Ints, shuffle: Shuffle) -> Ints:
+        return self.selection.find(shuffle.each_once(epoch, places, len(self)))
+
+    def split_groups(self, sample_ids: Ints) -> Ints:
+        return self.whole.split_groups(sample_ids)
+
+    def sizes(self, sample_ids: Ints) -> Sizes:
+        return self.whole.sizes(sample_ids)
+
+    def with_processor(self, processor: Any) -> SampleSource:
+        return dataclasses.replace(self, whole=self.whole.with_processor(processor))
+
+    def largest_usual_pixels(self) -> int:
+        return self.whole.largest_usual_pixels()
+
+    def locate(self, sample_ids: Ints) -> Read:
+        return self.whole.locate(sample_ids)
+
+
+def select(whole: SampleSource, choice: Choice, *, keeps_all: bool) -> Selected:
+    """`keeps_all` promises that the task's limits leave no sample out, which spares a scan."""
+    wanted = choice.limit or len(whole)
+    if keeps_all and choice.split is None:
+        return Selected(whole, Selection(len(whole)).first(wanted), choice, left_out=0)
+    left_out = 0
+
+    def masks() -> Iterator[Flags]:
+        nonlocal left_out
+        still_wanted = wanted
+        for sample_ids in scan(len(whole)):
+            chosen = _on_chosen_side(whole, sample_ids, choice)
+            if not keeps_all:
+                kept = whole.sizes(sample_ids).kept
+                before_the_limit = (chosen & kept).cumsum() < still_wanted
+                left_out += int((chosen & ~kept & before_the_limit).sum())
+                chosen &= kept
+            yield chosen
+            still_wanted -= int(chosen.sum())
+            if still_wanted <= 0:
+                return
+
+    selection = Selection.from_scan(masks()).first(wanted)
+    return Selected(whole, selection, choice, left_out)
+
+
+def _on_chosen_side(whole: SampleSource, sample_ids: Ints, choice: Choice) -> Flags:
+    if choice.val_fraction is None:
+        return np.ones(len(sample_ids), bool)
+    held_out = in_validation(whole.split_groups(sample_ids), choice.val_fraction, choice.split_seed)
+    return ~held_out if choice.split == "train" else held_out

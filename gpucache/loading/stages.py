@@ -1,0 +1,92 @@
+"""What completes a batch on the decoding threads: a backend, the model's own processor, or nothing."""
+
+import threading
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+import torch
+
+from gpucache.decode.backends.table import AUTO, REFERENCE, automatic_backend
+from gpucache.decode.engine import Engine
+from gpucache.decode.pictures import upright_picture
+from gpucache.decode.threads import Queued, Threads
+from gpucache.errors import OptionError
+from gpucache.loading.batch import Batch
+from gpucache.loading.collation import Encoded
+from gpucache.loading.samples.protocol import SampleSource
+from gpucache.recipes.visions.protocol import BatchProcessor
+
+# Keys whose tensors are being filled, and the work. A future's value, if it has one, holds more keys.
+Started = tuple[dict[str, torch.Tensor], list[Future[Queued]]]
+
+
+class Stage(Protocol):
+    @property
+    def backend(self) -> str: ...
+
+    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started: ...
+
+    def close(self) -> None:
+        return None
+
+
+def open_stage(source: SampleSource, threads: Threads, backend: str) -> Stage:
+    about = source.about
+    vision = about.recipe.vision
+    if not vision.knows_lengths and backend not in (AUTO, REFERENCE):
+        raise OptionError(
+            f"backend={backend!r} needs a recipe, and this model's stock processor runs at load time."
+        )
+    if process := vision.batch_processor(about.name):
+        return _ProcessorStage(process, threads)
+    if vision.pixels is None:
+        name = automatic_backend(threads.stream.device)[0] if backend == AUTO else backend
+        return _TextStage(name)
+    return _BackendStage(
+        Engine(vision, threads, backend=backend, largest_pixels=source.largest_usual_pixels())
+    )
+
+
+class _BackendStage(Stage):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def backend(self) -> str:
+        return self._engine.backend
+
+    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
+        return self._engine.start(encoded.images, dtype) if any(encoded.images) else ({}, [])
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+class _TextStage(Stage):
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    @property
+    def backend(self) -> str:
+        return self._backend
+
+    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
+        return {}, []
+
+
+class _ProcessorStage(Stage):
+    backend = REFERENCE
+
+    def __init__(self, process: BatchProcessor, threads: Threads) -> None:
+        self._process = process
+        self._threads = threads
+        self._lock = threading.Lock()  # a fast tokenizer cannot be shared between threads
+
+    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
+        return {}, [self._threads.submit(self._run, encoded, dtype)]
+
+    def _run(self, encoded: Encoded, dtype: torch.dtype) -> dict[str, Any]:
+        pictures = [[upright_picture(image) for image in images] for images in encoded.images]
+        with self._lock:
+            processed = self._process(encoded.segments, pictures)
+        return self._threads.stream.upload_tensors(Batch(processed).to(dtype))

@@ -1,0 +1,37 @@
+"""The Encoder seam."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from gpucache.recipes.tokens import Tokens
+from gpucache.sources.example import Example
+from gpucache.store.settings import FIRST_ENCODER_VERSION, Settings
+
+if TYPE_CHECKING:
+    from gpucache.recipes.encoders.template import TemplateEncoder
+
+
+class Encoder(Protocol):
+    """Turns an example into token IDs, supervised spans and slots. Subclass it, for the defaults.
+
+    A build calls, in this order:
+
+    1. `settings`, and reads `processor`, `version` and `uses_template`, to see whether earlier work holds.
+    2. `template`, to compare a few rows with the stock processor.
+    3. `encode`, for every row, in workers that have been forked or sent a pickle.
+    """
+
+    processor: Any  # or a tokenizer
+    # Raise it when the same example comes to give other tokens. Caches of another version are then stale.
+    version: int = FIRST_ENCODER_VERSION
+    uses_template: bool = False  # whether another chat template makes a cache stale
+
+    def settings(self) -> Settings:
+        """What else decides the tokens."""
+        return {}
+
+    def template(self) -> "TemplateEncoder | None":
+        """None if it calls the tokenizer just as the stock code does, so that there is nothing to compare."""
+        return None
+
+    def encode(self, example: Example) -> Tokens:
+        """Raise RowError to reject the row."""

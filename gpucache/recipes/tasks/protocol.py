@@ -1,0 +1,66 @@
+"""The Task seam."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+from gpucache._numbers import Ints
+from gpucache.errors import RowError
+from gpucache.recipes.expansion import Expansion
+from gpucache.recipes.tasks.cut import Cut
+from gpucache.recipes.tokens import IGNORE, Sequences, Tokens
+from gpucache.recipes.visions.protocol import Vision
+from gpucache.sources.example import Turn
+
+# From packs, and the longest pack on any rank, to the model's arguments but for the pixels.
+Packing = Callable[[Sequences, int], dict[str, Any]]
+Turns = tuple[Turn, ...]
+
+
+class Task(Protocol):
+    """What is trained on. Subclass it as a frozen dataclass, whose fields are its settings.
+
+    Only `cut` and `batch` have no default. The calls come in this order:
+
+    1. `records` for each row, and `notes` at the end, at build time.
+    2. `keeps_all` and `block_length`, when a dataset is opened.
+    3. `cut`, for the plan, which needs only its sizes; and again for the read, which applies it.
+    4. `batch`, or what `packing` has returned, for each step.
+    """
+
+    limits: ClassVar[tuple[str, ...]]  # the settings that a loader may change
+    has_separate_target: ClassVar[bool] = False  # its labels are a sequence of their own
+    pads_to_longest: ClassVar[bool] = True  # False if every batch has the same width
+
+    def records(self, tokens: Tokens, turns: Turns) -> list[tuple[Tokens, Turns]]:
+        """What to store of an example. Raise RowError to reject it."""
+        # The first token is never predicted, because nothing comes before it.
+        if not any(end > max(start, 1) for start, end in tokens.spans):
+            raise RowError("nothing to learn from", "no token is supervised; add an answer or remove the row")
+        return [(tokens, turns)]
+
+    def notes(self, samples: Expansion) -> dict[str, int]:
+        """Counts for the build's summary."""
+        return {}
+
+    def keeps_all(self, safe_length: int | None) -> bool:
+        """Whether `cut` is sure to keep every sample. `safe_length` is the cache's, if it still holds."""
+        return True
+
+    @property
+    def block_length(self) -> int | None:
+        """If not None, the records are joined end to end, and a sample is a block of this many tokens."""
+        return None
+
+    def cut(self, samples: Expansion) -> Cut:
+        """Truncation, for all of these samples at once."""
+
+    def count_supervised(self, labels: Ints) -> int:
+        """The tokens that one segment's loss is a mean over."""
+        return int((labels[1:] != IGNORE).sum())
+
+    def batch(self, sequences: Sequences, length: int, target_length: int) -> dict[str, Any]:
+        """The model's arguments that follow from tokens, for sequences of at most these lengths."""
+
+    def packing(self, vision: Vision) -> Packing | None:
+        """None if samples cannot be packed. Or raise OptionError, to give a reason."""
+        return None

@@ -1,0 +1,47 @@
+"""A sample's tokens: as they are stored, and as the model gets them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache._numbers import Ints
+from gpucache.recipes.geometry import Geometry
+
+IGNORE = -100  # the label of a token that has no loss
+
+Span = tuple[int, int]  # [start, end)
+
+
+class Tokens(NamedTuple):
+    """An example's tokens, with one placeholder for each image."""
+
+    ids: Sequence[int] | NDArray[Any]
+    spans: Sequence[Sequence[int]]  # supervised [start, end) ranges, in order, holding no slot
+    slots: Sequence[int] = ()  # where the placeholders are, in order
+    prompt: str | None = None  # kept for a processor that runs at load time
+
+
+class Segment(NamedTuple):
+    """A sample as the model gets it. A batch's sequence is one segment, or several when packed."""
+
+    ids: Ints
+    labels: Ints
+    geometries: Sequence[Geometry] = ()
+    attended: bool = True
+    prompt: str | None = None
+
+
+Sequences = Sequence[Sequence[Segment]]
+
+
+def unsupervised(ids: Ints, geometries: Sequence[Geometry] = (), *, attended: bool = True) -> Segment:
+    return Segment(ids, np.full(len(ids), IGNORE), geometries, attended)
+
+
+def spans_of(labels: Ints) -> list[list[int]]:
+    """The [start, end) ranges that are supervised."""
+    edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
+    spans: list[list[int]] = edges.reshape(-1, 2).tolist()
+    return spans

@@ -1,0 +1,94 @@
+"""The Vision seam."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+from PIL import Image
+
+from gpucache._numbers import Ints
+from gpucache.errors import RowError
+from gpucache.recipes.geometry import Geometry, Pixels
+from gpucache.recipes.tokens import Segment, Sequences, unsupervised
+
+# From a batch's sequences, and each one's upright pictures, to all of the model's arguments.
+BatchProcessor = Callable[[Sequences, Sequence[Sequence[Image.Image]]], dict[str, Any]]
+
+
+class Vision(Protocol):
+    """What a model does with pictures. Subclass it as a frozen dataclass, whose fields are its settings.
+
+    Only `geometry` has no default. The calls come in this order:
+
+    1. `geometry`, for each image at build time, and again for each size when planning and reading.
+    2. `with_processor`, if training names its processor, and `batch_processor`, once for each loader.
+    3. `smallest_picture`, and `dummy` with its geometry, for a rank whose batch has no image.
+    4. `positions` when packing, and then `complete_batch`, for each batch.
+    5. `canvas` and `pixels`, to lay that batch's pictures out in one tensor.
+    """
+
+    limits: ClassVar[tuple[str, ...]] = ()  # the settings that a loader may change
+    knows_lengths: ClassVar[bool] = True  # False leaves the slots as they are, for `batch_processor`
+
+    @property
+    def pixels(self) -> Pixels | None:
+        """None if no backend decodes for it."""
+        return None
+
+    @property
+    def tokens_before_slot(self) -> int:
+        """Those that belong to the image, and must not end a sequence."""
+        return 0
+
+    @property
+    def packs_into_one_sequence(self) -> bool:
+        """Whether a step's packs must lie end to end, as a batch of one."""
+        return False
+
+    @property
+    def smallest_picture(self) -> tuple[int, int]:
+        """The height and width that cost the fewest tokens."""
+        return 64, 64
+
+    def geometry(self, height: int, width: int) -> Geometry:
+        """What becomes of an upright picture of this size. Raise RowError to reject it."""
+
+    def with_processor(self, processor: Any) -> "Vision":
+        return self
+
+    def batch_processor(self, where: str) -> BatchProcessor | None:
+        """What makes the whole batch in place of a backend, if anything does. `where` is for messages."""
+        return None
+
+    def dummy(self, geometry: Geometry) -> Segment:
+        """The tokens of an image that makes the vision tower run, and that no real token sees."""
+        return dummy_of(geometry)
+
+    def positions(self, segment: Segment) -> Ints:
+        """The segment's position IDs, along the last axis."""
+        return np.arange(len(segment.ids))
+
+    def complete_batch(self, batch: dict[str, Any], sequences: Sequences) -> dict[str, Any]:
+        """The task's batch, with the model's other keys but for the pixels."""
+        return batch
+
+    def canvas(self, cells_per_sequence: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
+        """The pixel tensor's shape, and the cell at which each sequence's images begin."""
+        assert self.pixels is not None
+        return consecutive_cells(cells_per_sequence, (3, *self.pixels.cell))
+
+
+def consecutive_cells(
+    cells_per_sequence: Sequence[int], cell_shape: tuple[int, ...]
+) -> tuple[tuple[int, ...], list[int]]:
+    *starts, total = itertools.accumulate(cells_per_sequence, initial=0)
+    return (total, *cell_shape), starts
+
+
+def dummy_of(geometry: Geometry) -> Segment:
+    return unsupervised(geometry.ids, [geometry], attended=False)
+
+
+def unexpected_image() -> RowError:
+    return RowError("unexpected image", "this model takes no images; use a vision-language model")
