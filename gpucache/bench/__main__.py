@@ -13,7 +13,8 @@ from gpucache.errors import OptionError, require_integers
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m gpucache.bench", description=__doc__)
-    add, given = parser.add_argument, parser.add_mutually_exclusive_group()
+    add = parser.add_argument
+    given = parser.add_mutually_exclusive_group()
     given.add_argument(
         "--data", metavar="DATA", help="what `gpucache build` takes, or a folder of JPEG files alone"
     )
@@ -53,8 +54,8 @@ def _build(options: argparse.Namespace, scratch: Path) -> Path:
     if data is None:
         data = photos.write_dataset(scratch / "data", photos.generated(), options.samples)
     elif Path(data).is_dir() and not any(is_data_file(path.name) for path in Path(data).iterdir()):
-        pictures = photos.photographs(Path(data))
-        data = photos.write_dataset(scratch / "data", pictures, options.samples) if pictures else data
+        if pictures := photos.photographs(Path(data)):
+            data = photos.write_dataset(scratch / "data", pictures, options.samples)
     return build_cache(
         data, out=scratch / "cache", model=options.model, media_dir=options.media_dir, quiet=True
     )

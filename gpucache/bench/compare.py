@@ -10,17 +10,20 @@ from typing import Any
 
 from tqdm import tqdm
 
-from gpucache.bench.baselines import export, sample_errors
+from gpucache._numbers import clamp
+from gpucache.bench.baselines import export
 from gpucache.bench.machine import hardware, run_watched
 from gpucache.bench.trial import EAGER, LAZY, Trial
 from gpucache.decode.backends import dali_install
 from gpucache.decode.devices import resolve_device
 from gpucache.errors import DecodeError, OptionError
 from gpucache.loading.dataset import CachedDataset
+from gpucache.loading.pixel_error import sample_errors
 
 _EAGER_BYTES = 2 << 30  # the eager dataset is cut short where it would run out of memory
 _BATCH_BYTES = 256 << 20
 _SAMPLES_COMPARED = 128
+_FLOAT_PIXEL_BYTES = 12
 
 
 def compare(
@@ -34,11 +37,9 @@ def compare(
         raise OptionError(
             f"{cache} has no images that gpucache decodes, and this benchmark measures decoding."
         )
-    area = sum(
-        view.height * view.width for sample in exported for *_, geometry in sample for view in geometry.views
-    )
-    sample_bytes = 12 * area // len(exported)
-    batch_size = batch_size or max(1, min(32, _BATCH_BYTES // sample_bytes))
+    views = [view for sample in exported for image in sample for view in image.geometry.views]
+    sample_bytes = _FLOAT_PIXEL_BYTES * sum(view.height * view.width for view in views) // len(exported)
+    batch_size = batch_size or clamp(_BATCH_BYTES // sample_bytes, 1, 32)
     lazy = Trial(
         cache=cache, samples=exported, pixels=pixels, batch_size=batch_size, threads=threads, backend=LAZY
     )
@@ -48,15 +49,13 @@ def compare(
         "gpucache cpu": dataclasses.replace(lazy, backend="cpu"),
     }
     if not dali_install.missing():
-        name = "gpucache dali" + ("" if resolve_device("auto").type == "cuda" else " (CPU operators)")
+        on_gpu = resolve_device("auto").type == "cuda"
+        name = "gpucache dali" if on_gpu else "gpucache dali (CPU operators)"
         trials[name] = dataclasses.replace(lazy, backend="dali")
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in trials}
     for name in tqdm([*trials] * rounds, desc="Measuring", unit=" runs"):
         runs[name].append(_run(name, trials[name], scratch))
-    results = {
-        name: {key: statistics.median(run[key] for run in own) for key in own[0]}
-        for name, own in runs.items()
-    }
+    results = {name: _medians(runs[name]) for name in trials}
     return {
         "hardware": hardware(),
         "recipe": recipe.name,
@@ -74,6 +73,10 @@ def compare(
             for name, result in results.items()
         ],
     }
+
+
+def _medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {measure: statistics.median(run[measure] for run in runs) for measure in runs[0]}
 
 
 def _run(name: str, trial: Trial, scratch: Path) -> dict[str, float]:

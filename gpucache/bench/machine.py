@@ -17,7 +17,8 @@ def hardware() -> str:
 
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):
-        name = (re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [name])[0]
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            name = match[1]
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     return f"{name}, {usable_cpus()} cores, {gpu}"
 
@@ -26,9 +27,9 @@ def anonymous_bytes(process: psutil.Process) -> int:
     """Summed over the process and its children. Mapped files are left out: the kernel can reclaim them."""
     total = 0
     with contextlib.suppress(psutil.Error):
-        for each in (process, *process.children(recursive=True)):
+        for member in (process, *process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                memory = each.memory_info()
+                memory = member.memory_info()
                 total += memory.rss - getattr(memory, "shared", 0)
     return total
 

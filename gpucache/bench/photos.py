@@ -1,32 +1,16 @@
-"""Test data: pictures that compress and decode as photographs do, and many distinct files from a few."""
+"""Test data: generated JPEGs or a folder's, and many distinct files from a few."""
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 import simplejpeg
 
-from gpucache._numbers import Bytes
+from gpucache._photos import photo_like
 
 _SIZES = ((375, 500), (333, 500), (500, 375), (480, 640), (375, 500), (300, 400))
 COLOURS = {"red": (60, -20, -20), "green": (-20, 60, -20), "blue": (-20, -20, 60), "yellow": (45, 45, -40)}
-
-
-def photo_like(height: int, width: int, seed: int, tint: Sequence[int] = (0, 0, 0)) -> Bytes:
-    """Noise whose amplitude falls with frequency as a natural scene's does, with smoother colour."""
-    rng = np.random.default_rng(seed)
-    frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width)) + 1 / max(height, width)
-
-    def field(falloff: float) -> Bytes:
-        values = np.fft.irfft2(
-            np.fft.rfft2(rng.normal(size=(height, width))) / frequency**falloff, (height, width)
-        )
-        return np.asarray((values - values.mean()) / (values.std() + 1e-9))
-
-    colour = np.stack([field(1.6) for _ in range(3)], axis=-1)
-    return np.asarray((120 + 45 * field(1.15)[..., None] + 14 * colour + tint).clip(0, 255), np.uint8)
 
 
 def generated(count: int = 48) -> Iterator[tuple[bytes, str]]:

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import simplejpeg
 import torch
 
 from gpucache._host import usable_cpus
+from gpucache._photos import photo_like
 from gpucache._text import printable
-from gpucache.bench import photos
-from gpucache.bench.baselines import sample_errors
 from gpucache.builder.build import build_cache
 from gpucache.decode.backends import dali_install
 from gpucache.decode.backends.checked import GPU_TOLERANCE
@@ -23,6 +23,7 @@ from gpucache.decode.driver import driver_cuda, why_the_gpu_is_unused
 from gpucache.errors import GpuCacheError
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.loader import GpuCachedLoader
+from gpucache.loading.pixel_error import sample_errors
 
 _SECONDS_MEASURED = 1.0
 _GOOD_ENOUGH = 0.9  # of the best speed; fewer threads leave more of the host to training
@@ -43,13 +44,11 @@ def check_stack() -> Iterator[Check]:
         yield Check("ok", "driver", f"supports CUDA {driver[0]}.{driver[1]}")
     else:
         yield Check("missing", "driver", "nvidia-smi finds no GPU; the cpu backend needs none")
-    build = f"{torch.__version__}, built for " + (
-        f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
-    )
     if cause := why_the_gpu_is_unused():
         yield Check("failed", "torch", f"{torch.__version__} cannot use the GPU: {cause}")
     else:
-        yield Check("ok", "torch", build)
+        target = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
+        yield Check("ok", "torch", f"{torch.__version__}, built for {target}")
     yield _check_dali()
     if not torch.cuda.is_available():
         yield Check("missing", "hardware decoder", "there is no GPU")
@@ -79,10 +78,7 @@ def _check_dali() -> Check:
 
 def check_decoding() -> Iterator[tuple[str, Check]]:
     with tempfile.TemporaryDirectory() as folder:
-        data = photos.write_dataset(Path(folder), photos.generated(4), 4)
-        dataset = CachedDataset(
-            build_cache(data, out=Path(folder, "cache"), model="bytes", workers=1, quiet=True)
-        )
+        dataset = CachedDataset(_small_cache(Path(folder)))
         for backend in installed_backends():
             subject = f"backend {backend}"
             try:
@@ -93,6 +89,14 @@ def check_decoding() -> Iterator[tuple[str, Check]]:
             where = "GPU" if torch.cuda.is_available() else "CPU"
             detail = f"a batch on the {where} is within {error:.2f} levels of Pillow's"
             yield backend, Check("ok" if error <= GPU_TOLERANCE else "failed", subject, detail)
+
+
+def _small_cache(folder: Path) -> Path:
+    jpegs = [
+        simplejpeg.encode_jpeg(photo_like(375, 500, seed), 95, colorsubsampling="420") for seed in range(4)
+    ]
+    rows = [{"img": jpeg, "prompt": "What is it?", "label": "A test."} for jpeg in jpegs]
+    return build_cache(rows, out=folder, model="bytes", workers=1, quiet=True)
 
 
 def recommend(dataset: CachedDataset, backends: Sequence[str]) -> Iterator[str]:
@@ -106,9 +110,8 @@ def recommend(dataset: CachedDataset, backends: Sequence[str]) -> Iterator[str]:
     for backend, threads in itertools.product(backends, counts):
         speeds[threads, backend] = _samples_per_second(dataset, backend, threads)
         yield f"  {backend:5}{threads:3} threads {speeds[threads, backend]:9,.0f}"
-    threads, backend = min(
-        each for each, speed in speeds.items() if speed >= _GOOD_ENOUGH * max(speeds.values())
-    )
+    good_enough = _GOOD_ENOUGH * max(speeds.values())
+    threads, backend = min(setting for setting, speed in speeds.items() if speed >= good_enough)
     yield f"Recommended: backend={backend!r}, num_threads={threads}, if each rank has that many cores."
 
 
@@ -120,7 +123,8 @@ def _samples_per_second(dataset: CachedDataset, backend: str, threads: int) -> f
         warnings.simplefilter("ignore")
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         next(batches)
-        began, samples = time.perf_counter(), 0
+        began = time.perf_counter()
+        samples = 0
         while (elapsed := time.perf_counter() - began) < _SECONDS_MEASURED:
             samples += len(next(batches).sample_ids)
     return samples / elapsed

@@ -18,7 +18,9 @@ def run(options: argparse.Namespace) -> int:
         print(check, flush=True)
     for backend, check in check_decoding():
         print(check, flush=True)
-        working += [backend] * (check.state == "ok")
-    for line in recommend(dataset, working) if dataset and working else ():
-        print(line, flush=True)
+        if check.state == "ok":
+            working.append(backend)
+    if dataset and working:
+        for line in recommend(dataset, working):
+            print(line, flush=True)
     return 0 if working else 1

@@ -68,8 +68,6 @@ def test_choosing_the_cpu_or_hiding_the_cards_gets_no_warning(visualglm_cache, m
 
 
 def test_the_doctor_fails_torch_and_gives_the_command(machine, capsys):
-    import torchvision  # noqa: F401  # before torch's CUDA version is changed, which it checks
-
     machine(driver_cuda="12.2")
     with pytest.warns(UserWarning, match="NVIDIA GPU"):
         main(["doctor"])

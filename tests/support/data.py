@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from gpucache import CachedDataset, build_cache
-from gpucache.bench.photos import photo_like
+from gpucache._photos import photo_like
 
 ROOT = Path(__file__).parents[2]
 WORDS = [
