@@ -13,8 +13,11 @@ def usable_cpus() -> int:
 def cpus_per_rank() -> int:
     """This rank's share of the cores, when several ranks run on the host."""
     names = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-    counts = [int(value) for name in names if (value := os.environ.get(name, "")).isdigit()]
-    return _share_of_cpus(max(counts[0], 1) if counts else 1)
+    for name in names:
+        ranks = os.environ.get(name, "")
+        if ranks.isdigit():
+            return _share_of_cpus(max(int(ranks), 1))
+    return _share_of_cpus(1)
 
 
 def _share_of_cpus(ranks: int) -> int:
@@ -26,7 +29,8 @@ def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
     """The container's limit in cores, under cgroup v2 or v1."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
+            text = " ".join((cgroup / name).read_text() for name in files)
+            quota, period = map(int, text.split())
         except (OSError, ValueError):
             continue
         if quota > 0:

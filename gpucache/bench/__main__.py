@@ -47,18 +47,26 @@ def _run(options: argparse.Namespace) -> None:
 def _build(options: argparse.Namespace, scratch: Path) -> Path:
     from gpucache.bench import photos
     from gpucache.builder.build import build_cache
-    from gpucache.sources.discover import is_data_file
 
     data = options.data
     print("Preparing the data and its cache...", file=sys.stderr)
     if data is None:
         data = photos.write_dataset(scratch / "data", photos.generated(), options.samples)
-    elif Path(data).is_dir() and not any(is_data_file(path.name) for path in Path(data).iterdir()):
-        if pictures := photos.photographs(Path(data)):
-            data = photos.write_dataset(scratch / "data", pictures, options.samples)
+    elif pictures := _bare_photographs(Path(data)):
+        data = photos.write_dataset(scratch / "data", pictures, options.samples)
     return build_cache(
         data, out=scratch / "cache", model=options.model, media_dir=options.media_dir, quiet=True
     )
+
+
+def _bare_photographs(path: Path) -> list[tuple[bytes, str]]:
+    """Those of a folder that holds no data file."""
+    from gpucache.bench import photos
+    from gpucache.sources.discover import is_data_file
+
+    if not path.is_dir() or any(is_data_file(child.name) for child in path.iterdir()):
+        return []
+    return photos.photographs(path)
 
 
 if __name__ == "__main__":

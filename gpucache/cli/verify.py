@@ -20,8 +20,7 @@ def run(options: argparse.Namespace) -> None:
     from gpucache.store.verify import damaged_files
 
     manifest = read_manifest(options.cache)
-    size = sum(file.size for file in manifest.files())
-    with tqdm(desc="Checking", total=size, unit="B", unit_scale=True) as bar:
+    with tqdm(desc="Checking", total=manifest.size, unit="B", unit_scale=True) as bar:
         faults = list(damaged_files(options.cache, manifest, bar.update))
     if options.decode and not faults:
         faults = list(_undecodable_images(options.cache))
@@ -31,7 +30,11 @@ def run(options: argparse.Namespace) -> None:
             + "\nCopy it again, or rebuild it with --overwrite."
         )
     decoded = f", and its {manifest.images:,} images decode" if options.decode else ""
-    print(printable(f"{options.cache} is intact: all {human_bytes(size)} match their checksums{decoded}."))
+    print(
+        printable(
+            f"{options.cache} is intact: all {human_bytes(manifest.size)} match their checksums{decoded}."
+        )
+    )
 
 
 def _undecodable_images(folder: Path) -> Iterator[str]:
@@ -48,26 +51,28 @@ def _undecodable_images(folder: Path) -> Iterator[str]:
 
     cache = Cache(folder)
 
-    def fault(row: Entries) -> str | None:
-        where = f"{cache.manifest.image_shards[row['shard'][0]].name}, byte {row['offset'][0]:,}"
+    def fault(entries: Entries) -> str | None:
+        (image,) = entries
+        where = f"{cache.manifest.image_shards[image['shard']].name}, byte {image['offset']:,}"
         try:
-            cache.images.read_ahead(row)
-            picture = open_stored(cache.images.read(row)[0])
+            cache.images.read_ahead(entries)
+            (content,) = cache.images.read(entries)
+            picture = open_stored(content)
             picture.load()
         except (OSError, ValueError, SyntaxError) as error:
             return f"{where}: {error}"
-        return (
-            None
-            if picture.size == (row["stored_width"][0], row["stored_height"][0])
-            else f"{where}: wrong size"
-        )
+        if picture.size != (image["stored_width"], image["stored_height"]):
+            return f"{where}: wrong size"
+        return None
 
     with (
         ThreadPoolExecutor(usable_cpus()) as pool,
         tqdm(desc="Decoding", total=cache.manifest.images, unit=" images") as bar,
     ):
         for numbers in scan(len(cache.index.images)):
-            rows = cache.index.images.take(numbers)
-            for result in pool.map(fault, rows[rows["size"] > 0][:, np.newaxis]):
+            images = cache.index.images.take(numbers)
+            one_by_one = images[images["size"] > 0][:, np.newaxis]
+            for found in pool.map(fault, one_by_one):
                 bar.update()
-                yield from filter(None, [result])
+                if found is not None:
+                    yield found

@@ -26,6 +26,7 @@ def gather_for_metrics(accelerator: "Accelerator", batch: Batch, data: Any) -> A
     counts = accelerator.gather(torch.tensor([len(batch.sample_ids)], device=accelerator.device)).tolist()
 
     def real_rows(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.cat([own[:count] for own, count in zip(tensor.chunk(len(counts)), counts, strict=True)])
+        by_rank = tensor.chunk(len(counts))
+        return torch.cat([of_rank[:count] for of_rank, count in zip(by_rank, counts, strict=True)])
 
     return recursively_apply(real_rows, accelerator.gather(data))

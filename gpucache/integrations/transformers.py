@@ -59,7 +59,9 @@ class _Feed:
         return self._steps
 
     def __iter__(self) -> Iterator[Batch]:
-        steps, self._skipped, self.positioned = self._steps - self._skipped, 0, True
+        steps = self._steps - self._skipped
+        self._skipped = 0
+        self.positioned = True
         return itertools.islice(self._stream, steps)
 
     def set_epoch(self, epoch: int) -> None:
@@ -128,7 +130,8 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        if isinstance(dataset, str):
+            dataset = self.eval_dataset[dataset]
         return self._evaluation_loader(dataset) or super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
@@ -162,6 +165,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if self._evaluated is None:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **options)
         self.gather_function = functools.partial(gather_for_metrics, self.accelerator, inputs.copy())
+        # This rank's supervised tokens, because its weight is the world size times its share of the step's.
         tokens = inputs.loss_weight * inputs.num_tokens / self.args.world_size
         usual = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", _KEY_VALUE_CACHE)
         ignored = [*(usual if ignore_keys is None else ignore_keys), *_NOT_BY_ROW]
@@ -175,7 +179,8 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         if not isinstance(self.train_dataset, CachedDataset):
             return super()._inner_training_loop(*arguments, **options)
-        self._checkpoint, self._feed = options.get("resume_from_checkpoint"), None
+        self._checkpoint = options.get("resume_from_checkpoint")
+        self._feed = None
         sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
         if self.args.world_size > 1 and self.model_wrapped is self.model and not sharded:
             # An earlier `evaluate` leaves this mark, and accelerate then trains each rank apart, without DDP.
@@ -205,19 +210,19 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if self._evaluated is not None:
             return None  # each rank's own mean, which `prediction_step` weights
         if self._averages_over_ranks:
-            batch_samples = [
-                {"labels": torch.full_like(each["labels"], IGNORE)}
-                if getattr(each, "loss_weight", 1) == 0
-                else each
-                for each in batch_samples
-            ]
+            batch_samples = [_without_filler_labels(batch) for batch in batch_samples]
         return super()._get_num_items_in_batch(batch_samples, device)
 
     def _weighted_loss(self, compute_loss: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        loss, weight = compute_loss(*arguments, **options), self._loss_weight
-        # Where Trainer has divided by all ranks' tokens itself, only a rank's repeated row is left to cancel.
-        counted = options.get("num_items_in_batch") is not None and self._averages_over_ranks
-        return loss if weight is None or (counted and weight) else loss * weight
+        loss = compute_loss(*arguments, **options)
+        if self._loss_weight is None:
+            return loss
+        # Where Trainer has divided by all ranks' tokens itself, only a rank that holds a filler is left to
+        # cancel.
+        is_weighted_already = options.get("num_items_in_batch") is not None and self._averages_over_ranks
+        if is_weighted_already and self._loss_weight != 0:
+            return loss
+        return loss * self._loss_weight
 
     @property
     def _averages_over_ranks(self) -> bool:
@@ -261,6 +266,13 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         decoding = {name: value for name, value in self._loader_options.items() if name in _DECODING_OPTIONS}
         ranks = {"rank": self.args.process_index, "world_size": self.args.world_size}
         return GpuCachedLoader(dataset, device=self.args.device, **ranks, **decoding, **options)
+
+
+def _without_filler_labels(batch: Any) -> Any:
+    """A rank with no real sample has a filler's labels, which must not be counted."""
+    if getattr(batch, "loss_weight", 1) == 0:
+        return {"labels": torch.full_like(batch["labels"], IGNORE)}
+    return batch
 
 
 class CachedTrainer(CachedTrainerMixin, Trainer):  # type: ignore[misc]

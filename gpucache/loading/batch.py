@@ -9,7 +9,7 @@ class Batch(dict[str, Any]):
     """Exactly the model's keyword arguments. Trainers rebuild dicts, so read the attributes first."""
 
     sample_ids: list[int]
-    """The cache positions of its real samples, in row order. Rows that only fill up a last step have none."""
+    """The IDs of its real samples, in their order. Sequences that only fill up a last step have none."""
     num_tokens: int
     """The supervised tokens in this step, over all ranks."""
     loss_weight: float
@@ -17,7 +17,9 @@ class Batch(dict[str, Any]):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.sample_ids, self.num_tokens, self.loss_weight = [], 0, 1.0
+        self.sample_ids = []
+        self.num_tokens = 0
+        self.loss_weight = 1.0
 
     def to(
         self,

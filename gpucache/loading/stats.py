@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+_NEGLIGIBLE_SHARE = 0.05
 _WARN_AT_SHARE = 0.2
 _WARN_AFTER_BATCHES = 50
 _WARN_AFTER_SECONDS = 30.0
@@ -29,26 +30,37 @@ class Waits:
         if first:
             self.startup += read + decode
         else:
-            self.read, self.decode = self.read + read, self.decode + decode
+            self.read += read
+            self.decode += decode
+        waited_long = self.read + self.decode >= _WARN_AFTER_SECONDS * _WARN_AT_SHARE
         if (
-            self.warned
-            or self.batches < _WARN_AFTER_BATCHES
-            or self.read + self.decode < _WARN_AFTER_SECONDS * _WARN_AT_SHARE
+            waited_long
+            and self.batches >= _WARN_AFTER_BATCHES
+            and not self.warned
+            and self.share > _WARN_AT_SHARE
         ):
-            return
-        stats = self.summary()
-        if stats["wait_share"] > _WARN_AT_SHARE:
             self.warned = True
-            share, advice = stats["wait_share"], _ADVICE[stats["bottleneck"]]
-            warnings.warn(f"Training has waited for data {share:.0%} of the time. {advice}", stacklevel=3)
+            advice = _ADVICE[self.bottleneck]
+            warnings.warn(
+                f"Training has waited for data {self.share:.0%} of the time. {advice}", stacklevel=3
+            )
+
+    @property
+    def share(self) -> float:
+        waited = self.read + self.decode
+        return waited / (waited + self.training) if waited else 0.0
+
+    @property
+    def bottleneck(self) -> str:
+        if self.share < _NEGLIGIBLE_SHARE:
+            return "training"
+        return "read" if self.read > self.decode else "decode"
 
     def summary(self) -> dict[str, Any]:
-        waited = self.read + self.decode
-        share = waited / (waited + self.training) if waited else 0.0
         return {
             "batches": self.batches,
-            "wait_share": share,
-            "bottleneck": "training" if share < 0.05 else "read" if self.read > self.decode else "decode",
+            "wait_share": self.share,
+            "bottleneck": self.bottleneck,
             "startup_seconds": self.startup,
             "read_wait_seconds": self.read,
             "decode_wait_seconds": self.decode,

@@ -29,7 +29,11 @@ def scramble(values: Ints | Words, key: int) -> Words:
 
 
 def permute(places: Ints, count: int, key: int) -> Ints:
-    """What a shuffle of `range(count)` has at `places`: a Feistel network, walked until it lands in range."""
+    """What a shuffle of `range(count)` has at `places`: a Feistel network, walked until it lands in range.
+
+    The network permutes all numbers of so many bits. Following a number's cycle to its next member below
+    `count` permutes those alone, and takes under two steps on average.
+    """
     bits = max(2 * _FEWEST_BITS, (count - 1).bit_length())
     keys = [derive_key(key, number) for number in range(_ROUNDS)]
     if count < 1 << 2 * _FEWEST_BITS:  # one lap of the whole domain is quicker than many short walks
@@ -47,7 +51,9 @@ def _encrypt(values: Words, bits: int, keys: list[int]) -> Words:
     low_bits = bits // 2
     for key in keys:  # the halves change places, and with an odd number of bits, sizes too
         high_bits = bits - low_bits
-        low, high = values & np.uint64((1 << low_bits) - 1), values >> np.uint64(low_bits)
+        low = values & np.uint64((1 << low_bits) - 1)
+        high = values >> np.uint64(low_bits)
         high ^= scramble(low, key) & np.uint64((1 << high_bits) - 1)
-        values, low_bits = low << np.uint64(high_bits) | high, high_bits
+        values = low << np.uint64(high_bits) | high
+        low_bits = high_bits
     return values

@@ -10,7 +10,15 @@ STATE_VERSION = 1
 
 
 def save_state(position: Position, cache: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    return {"version": STATE_VERSION, "cache": cache, "options": dict(options), **position._asdict()}
+    return {
+        "version": STATE_VERSION,
+        "cache": cache,
+        "options": dict(options),
+        "epoch": position.epoch,
+        "window": position.window,
+        "offset": position.offset,
+        "group_size": position.group_size,
+    }
 
 
 def load_state(state: Mapping[str, Any], cache: str, options: Mapping[str, Any]) -> Position:
@@ -19,7 +27,12 @@ def load_state(state: Mapping[str, Any], cache: str, options: Mapping[str, Any])
             raise OptionError(
                 f"The loader state has version {state['version']}. Upgrade gpucache to resume it."
             )
-        position = Position(*(int(state[name]) for name in Position._fields))
+        position = Position(
+            epoch=int(state["epoch"]),
+            window=int(state["window"]),
+            offset=int(state["offset"]),
+            group_size=int(state["group_size"]),
+        )
         saved_cache, saved = state["cache"], dict(state["options"])
         if min(position) < 0 or position.group_size == 0:
             raise ValueError(position)

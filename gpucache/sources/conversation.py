@@ -44,6 +44,7 @@ def read_turns(messages: Any, listed: tuple[ImageRef, ...]) -> tuple[list[Turn],
 
 
 def _read_part(part: Any, inline: list[ImageRef]) -> str | None:
+    """Its text, or None for an image. An image that it holds itself is added to `inline`."""
     if not isinstance(part, Mapping):
         return as_text(part, "content")
     kind = part.get("type") or next((key for key in part if part[key] is not None), None)
@@ -51,17 +52,17 @@ def _read_part(part: Any, inline: list[ImageRef]) -> str | None:
         return as_text(part.get("text"), "content")
     if kind not in ("image", "image_url", "input_image"):
         raise RowError("unsupported field", f"content of type {kind!r} is not cached; remove it or the row")
-    given = [
-        part[key] for key in ("image", "image_url", "url", "path", "base64") if not is_blank(part.get(key))
-    ]
-    inline.extend(map(as_image, given[:1]))
+    for key in ("image", "image_url", "url", "path", "base64"):
+        if not is_blank(part.get(key)):
+            inline.append(as_image(part[key]))
+            break
     return None
 
 
 def place_images(turns: list[Turn], images: int) -> tuple[Turn, ...]:
     """Turn `<image>` markers into image parts. A marker in an answer is text."""
-    typed = sum(turn.parts.count(None) for turn in turns)
-    if not typed:
+    has_typed_images = any(None in turn.parts for turn in turns)
+    if not has_typed_images:
         turns = [turn if turn.role == "assistant" else _split_at_markers(turn) for turn in turns]
     markers = sum(turn.parts.count(None) for turn in turns)
     first_user = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
@@ -76,5 +77,8 @@ def _split_at_markers(turn: Turn) -> Turn:
     parts: list[str | None] = []
     for text in turn.parts:
         for number, piece in enumerate(_MARKER.split(text or "")):
-            parts += [None] * (number > 0) + [piece] * bool(piece)
+            if number > 0:
+                parts.append(None)
+            if piece:
+                parts.append(piece)
     return Turn(turn.role, tuple(parts))

@@ -3,7 +3,7 @@
 import csv
 import itertools
 from collections.abc import Iterator
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from gpucache.errors import DataError, RowError
 from gpucache.sources.file_source import FileSource
@@ -12,6 +12,12 @@ from gpucache.sources.source import Row
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
+
+
+class _Header(NamedTuple):
+    line: int  # counted from 1
+    separator: str
+    names: list[str]
 
 
 class CsvSource(FileSource):
@@ -24,13 +30,15 @@ class CsvSource(FileSource):
             if not any(map(str.strip, top)):
                 return
             skipped, separator, header = self._find_header(top)
-            spaced = separator != "\t" and all(
-                name.startswith(" ") for name in top[skipped - 1].split(separator)[1:]
+            # A header that has a space after every separator shows that the cells have one too.
+            _, *later_names = top[skipped - 1].split(separator)
+            is_spaced = (
+                separator != "\t" and len(header) > 1 and all(name.startswith(" ") for name in later_names)
             )
             reader = csv.reader(
                 itertools.chain(top[skipped:], lines),
                 delimiter=separator,
-                skipinitialspace=spaced and len(header) > 1,
+                skipinitialspace=is_spaced,
                 strict=True,
             )
             while True:
@@ -45,7 +53,8 @@ class CsvSource(FileSource):
                         raise DataError(f"{self.name}, line {line}: {error}; {remedy}.") from None
                     yield RowError("broken CSV", f"line {line}: {error}; {remedy}")
                     continue
-                if any(map(str.strip, cells)) and [cell.strip("\ufeff ") for cell in cells] != header:
+                is_header_again = [cell.strip("\ufeff ") for cell in cells] == header  # as in joined files
+                if any(map(str.strip, cells)) and not is_header_again:
                     yield _as_row(header, cells, line)
 
     def _whole_lines(self, text: TextIO) -> Iterator[str]:
@@ -54,26 +63,30 @@ class CsvSource(FileSource):
                 raise DataError(f"{self.name}, line {number}: {line}.")
             yield line
 
-    def _find_header(self, top: list[str]) -> tuple[int, str, list[str]]:
-        """The number of lines up to and including the header, the separator, and the column names."""
+    def _find_header(self, top: list[str]) -> _Header:
         candidates = [
-            (number, separator, _cells(line, separator))
+            _Header(number, separator, _cells(line, separator))
             for number, line in enumerate(top, 1)
             for separator in _SEPARATORS
         ]
-        known = [each for each in candidates if looks_like_row(dict.fromkeys(each[2]), self.options)]
+        known = [header for header in candidates if looks_like_row(dict.fromkeys(header.names), self.options)]
         if not known:  # the widest line, for the message that shows which keys were found
-            return max(candidates, key=lambda each: sum(map(bool, each[2])))
+            return max(candidates, key=_width)
         # A title such as "Text" names one column, where the header below it names more.
-        titled = sum(map(bool, known[0][2])) == 1
-        number, separator, header = max(
-            (each for each in known if titled or each[0] == known[0][0]),
-            key=lambda each: sum(map(bool, each[2])),
-        )
-        for name in header:
-            if header.count(name) > 1 and is_field(name, self.options):
-                raise DataError(f"{self.name}, line {number}: two columns are named {name!r}. Rename one.")
-        return number, separator, header
+        first = known[0]
+        if _width(first) > 1:
+            known = [header for header in known if header.line == first.line]
+        header = max(known, key=_width)
+        for name in header.names:
+            if header.names.count(name) > 1 and is_field(name, self.options):
+                raise DataError(
+                    f"{self.name}, line {header.line}: two columns are named {name!r}. Rename one."
+                )
+        return header
+
+
+def _width(header: _Header) -> int:
+    return sum(1 for name in header.names if name)
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -24,6 +24,7 @@ Data = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
 
 _DATA_FILE = re.compile(r".*\.(json|jsonl|ndjson|csv|tsv|parquet|tar|tgz|txt)(\.(gz|bz2|xz))?", re.IGNORECASE)
 _NOT_DATA = re.compile(r"(dataset_infos?\.json|.*_stats\.json|(readme|license)\.txt)", re.IGNORECASE)
+_TAR_MAGIC_PLACE = 257
 _FOREIGN = {
     b"PK\x03\x04": "a zip or Excel file. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel file. Save it as CSV",
@@ -40,13 +41,8 @@ def open_sources(data: Data, options: ReadOptions, fingerprint: str | None = Non
         raise OptionError(f"data must be paths or an iterable of dicts, not a {type(data).__name__}")
     if hasattr(data, "iterrows"):  # iterating it would give the names of its columns
         raise OptionError("data must be rows: give a DataFrame as frame.to_dict('records')")
-    items: Iterable[Any] = data
-    if iter(items) is items:  # a generator can be read only once
-        first = list(itertools.islice(items, 1))
-        items = itertools.chain(first, items)
-    else:
-        first = list(itertools.islice(items, 1)) if isinstance(items, list | tuple | set) else []
-    if not first or not isinstance(first[0], str | os.PathLike):
+    first, items = _peek(data)
+    if not isinstance(first, str | os.PathLike):
         return [PythonSource(items, options, fingerprint)]
     if fingerprint is not None:
         raise OptionError("fingerprint applies to rows from Python; files are recognised by their content")
@@ -57,14 +53,24 @@ def open_sources(data: Data, options: ReadOptions, fingerprint: str | None = Non
         raise DataError(f"{error.filename} cannot be read: {error.strerror}. Check the path.") from None
 
 
+def _peek(items: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
+    """The first item, if it could be a path, and all of the items."""
+    if isinstance(items, list | tuple | set):
+        return next(iter(items), None), items
+    if iter(items) is items:  # a generator can be read only once
+        taken = list(itertools.islice(items, 1))
+        return (taken[0] if taken else None), itertools.chain(taken, items)
+    return None, items
+
+
 def _expand(name: str, options: ReadOptions) -> Iterator[Source]:
     storage = Storage(options.storage_options)
     try:
         kind = storage.stat(name).kind
     except FileNotFoundError:
-        matches = (
-            [match for match in storage.glob(name) if match != name] if re.search(r"[*?[]", name) else []
-        )
+        if not re.search(r"[*?[]", name):
+            raise
+        matches = [match for match in storage.glob(name) if match != name]
         if not matches:
             raise
         for match in matches:
@@ -72,7 +78,10 @@ def _expand(name: str, options: ReadOptions) -> Iterator[Source]:
         return
     if kind == "other":
         raise DataError(f"{name} is not a regular file. Save the rows in one.")
-    yield from _folder_sources(name, options) if kind == "directory" else [_file_source(name, options)]
+    if kind == "directory":
+        yield from _folder_sources(name, options)
+    else:
+        yield _file_source(name, options)
 
 
 def _folder_sources(folder: str, options: ReadOptions) -> list[Source]:
@@ -105,14 +114,15 @@ def _file_source(name: str, options: ReadOptions) -> Source:
     head = file.head()
     if head.startswith(b"PAR1"):
         return ParquetSource(name, options)
-    if head[257:262] == b"ustar":
+    if head.startswith(b"ustar", _TAR_MAGIC_PLACE):
         return TarSource(name, options)
     for magic, advice in _FOREIGN.items():
         if head.startswith(magic):
             raise DataError(f"{name} is {advice}.")
     with file.text() as text:
         start = text.read(1 << 16).lstrip()
-    suffix = match[1].lower() if (match := _DATA_FILE.fullmatch(name)) else None
+    match = _DATA_FILE.fullmatch(name)
+    suffix = match[1].lower() if match else None
     if re.match(r'\{\s*"|\[\s*\{', start) or suffix in ("json", "jsonl", "ndjson"):
         return JsonSource(name, options)
     # Excel saves "Unicode text" as a tab-separated .txt file.

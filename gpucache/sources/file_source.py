@@ -85,9 +85,11 @@ class FileSource(Source):
                 return encoding
         if self.options.encoding:
             return self.options.encoding
-        even, odd = head[0:512:2].count(0), head[1:512:2].count(0)
-        if max(even, odd) > 4 * min(even, odd) + len(head[:512]) // 16:
-            return "utf-16-be" if even > odd else "utf-16-le"
+        # In UTF-16 every ASCII character has a zero byte, always on the same side.
+        start = head[:512]
+        even_zeros, odd_zeros = start[0::2].count(0), start[1::2].count(0)
+        if max(even_zeros, odd_zeros) > 4 * min(even_zeros, odd_zeros) + len(start) // 16:
+            return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
         self._require_utf8(head)
         return "utf-8"
 
@@ -98,8 +100,8 @@ class FileSource(Source):
         spoiled = [number for number, line in enumerate(lines, 1) if _UNDECODED.search(line)]
         if spoiled and len(spoiled) >= min(2, len(lines)):
             undecoded = len(_UNDECODED.findall(text))
-            decoded = len(text) - len(text.encode("ascii", "ignore")) - undecoded
-            if undecoded * 2 > decoded:
+            beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+            if undecoded * 2 > beyond_ascii - undecoded:
                 raise DataError(
                     f"{self.name}, line {spoiled[0]}: the file is not UTF-8. Give its encoding, such as "
                     "--encoding gbk or --encoding cp1252."

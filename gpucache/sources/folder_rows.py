@@ -56,10 +56,14 @@ def caption_text(content: bytes, options: ReadOptions) -> str:
 class CaptionFolderSource(Source):
     def __init__(self, name: str, options: ReadOptions) -> None:
         base = os.path.abspath(name)
-        stamp, self._count = xxhash.xxh3_64(), 0
+        stamp = xxhash.xxh3_64()
+        self._count = 0
         for image, caption in captioned_images(base):
-            status = os.stat(caption) if caption else None
-            stamp.update(ascii((image, status and (status.st_size, status.st_mtime_ns))).encode())
+            version = None
+            if caption:
+                status = os.stat(caption)
+                version = status.st_size, status.st_mtime_ns
+            stamp.update(ascii((image, version)).encode())
             self._count += 1
         super().__init__(name, base, options, size=self._count, stamp=stamp.hexdigest())
 

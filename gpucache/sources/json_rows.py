@@ -44,10 +44,12 @@ class JsonSource(FileSource):
     def _line_rows(self) -> Iterator[Row]:
         with self.text() as text:
             for number, line in enumerate(self.lines(text), 1):
-                row = line if isinstance(line, RowError) else line.strip() and parse_row(line, self.options)
+                if isinstance(line, str) and line.isspace():
+                    continue
+                row = line if isinstance(line, RowError) else parse_row(line, self.options)
                 if isinstance(row, RowError):
                     yield RowError(row.kind, f"line {number}: {row.detail}")
-                elif not isinstance(row, str):
+                else:
                     yield row
 
     def _document_values(self, stream: JsonStream) -> Iterator[Any]:

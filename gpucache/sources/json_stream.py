@@ -49,15 +49,16 @@ class JsonStream:
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
         while True:
-            space = _SPACE.match(self._buffer, self._at)
-            self._at = space.end() if space else self._at
+            if space := _SPACE.match(self._buffer, self._at):
+                self._at = space.end()
             if self._at < len(self._buffer) or not self._refill(_READ_CHARS):
                 return self._buffer[self._at : self._at + 1]
 
     def skip(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
+        if self.peek() != character:
+            return False
+        self._at += 1
+        return True
 
     def expect(self, character: str) -> None:
         if not self.skip(character):
@@ -78,13 +79,16 @@ class JsonStream:
                 if cut_off and held > self._options.max_row_bytes:
                     raise self.fault(str(self._options.row_too_long())) from None
                 position = error.pos
-                if cut_off and self._refill(max(_READ_CHARS, min(held, self._options.max_row_bytes - held))):
+                # The buffer doubles, so that a long row is parsed only a few times, but stays near the limit.
+                wanted = max(_READ_CHARS, min(held, self._options.max_row_bytes - held))
+                if cut_off and self._refill(wanted):
                     continue
                 raise self.fault(error.msg.removesuffix(" at"), position) from None
             # A number that ends with the buffer may go on after it.
             if end < len(self._buffer) - 2 or not self._refill(_READ_CHARS):
                 break
-        text, self._at = self._buffer[self._at : end], end
+        text = self._buffer[self._at : end]
+        self._at = end
         if len(text) > self._options.max_row_bytes:
             return self._options.row_too_long()
         return too_deep(self._options) if exceeds_depth(text, self._options.max_json_depth) else value
@@ -119,12 +123,14 @@ class JsonStream:
 
     def _place(self, position: int) -> tuple[int, int]:
         newlines = self._buffer.count("\n", 0, position)
-        column = position - self._buffer.rfind("\n", 0, position) if newlines else self._column + position
-        return self._line + newlines, column
+        if newlines == 0:
+            return self._line, self._column + position
+        return self._line + newlines, position - self._buffer.rfind("\n", 0, position)
 
     def _refill(self, characters: int) -> bool:
         more = self._stream.read(characters)
         if more:
             self._line, self._column = self._place(self._at)
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
+            self._buffer = self._buffer[self._at :] + more
+            self._at = 0
         return bool(more)

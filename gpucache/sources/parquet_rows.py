@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from gpucache._numbers import clamp
 from gpucache.errors import DataError
 from gpucache.sources.file_source import FileSource
 from gpucache.sources.schemas import is_field, looks_like_row
 from gpucache.sources.source import Row
 
 _BATCH_BYTES = 8 << 20
+_MOST_BATCH_ROWS = 1024
 
 
 class ParquetSource(FileSource):
@@ -23,7 +25,7 @@ class ParquetSource(FileSource):
                 names, total = file.schema_arrow.names, file.metadata.num_rows
                 if looks_like_row(dict.fromkeys(names), self.options):
                     names = [name for name in names if is_field(name, self.options)]
-                batch_rows = min(1024, max(1, _BATCH_BYTES * total // self.size))
+                batch_rows = clamp(_BATCH_BYTES * total // self.size, 1, _MOST_BATCH_ROWS)
                 for batch in file.iter_batches(batch_rows, columns=names, use_threads=False):
                     yield from batch.to_pylist()
                     done += len(batch)

@@ -23,11 +23,12 @@ class ReadRow(NamedTuple):
 
 def read_by_schema(sources: Sequence[Source]) -> Iterator[ReadRow]:
     """Also counts the keys that are ignored, and insists that each mapped column exists somewhere."""
-    options, found = sources[0].options, set[str]()
+    options = sources[0].options
+    fields_seen = set[str]()
 
     @functools.lru_cache(maxsize=1024)
     def look_at(keys: tuple[Any, ...]) -> list[str]:
-        found.update(fields_of(keys, options))
+        fields_seen.update(fields_of(keys, options))
         return ignored_keys(keys, options)
 
     def convert(row: Mapping[str, Any], source: Source) -> Example:
@@ -37,37 +38,47 @@ def read_by_schema(sources: Sequence[Source]) -> Iterator[ReadRow]:
         return to_example(row, options)
 
     yield from read_rows(sources, convert)
-    if absent := [f"{name}={column}" for name, column in options.columns.items() if name not in found]:
+    if absent := [f"{name}={column}" for name, column in options.columns.items() if name not in fields_seen]:
+        files = sources[0].name
+        if len(sources) > 1:
+            files += " or the other files"
         raise DataError(
-            f"No row of {sources[0].name}{' or the other files' * (len(sources) > 1)} has the column in "
-            f"--columns {','.join(absent)}. Correct it; the keys that nothing reads are "
-            f"{list(sources[0].ignored)}."
+            f"No row of {files} has the column in --columns {','.join(absent)}. Correct it; "
+            f"the keys that nothing reads are {list(sources[0].ignored)}."
         )
 
 
 def read_rows(sources: Sequence[Source], convert: Converter) -> Iterator[ReadRow]:
     """Every row, as an example or as the reason why it is none."""
-    total = 0
+    is_empty = True
     for source in sources:
-        unknown: list[list[str]] = []
-        number = 0
-        for number, row in enumerate(source.rows(), 1):
-            example = row if isinstance(row, RowError) else _convert(row, source, convert)
-            if isinstance(example, RowError) and example.kind == NO_SCHEMA and len(unknown) == number - 1:
-                unknown.append(list(row) if isinstance(row, Mapping) else [])
-                if number == _ROWS_BEFORE_GIVING_UP:
-                    break
-            yield ReadRow(source, number, example)
-        if unknown and len(unknown) == number:
-            raise _unknown_schema(source.name, unknown[0], source.options)
-        total += number
-    if not total:
+        for row in _read_source(source, convert):
+            is_empty = False
+            yield row
+    if is_empty:
         names = ", ".join(source.name for source in sources)
         raise DataError(f"{names} is empty: no rows and no keys were found. {_SCHEMA_ADVICE}")
 
 
+def _read_source(source: Source, convert: Converter) -> Iterator[ReadRow]:
+    """Raises if none of its rows, or of its first many, has a known schema."""
+    first_keys: list[str] | None = None
+    all_unknown = True
+    for number, row in enumerate(source.rows(), 1):
+        example = row if isinstance(row, RowError) else _convert(row, source, convert)
+        if number == 1:
+            first_keys = list(row) if isinstance(row, Mapping) else []
+        all_unknown = all_unknown and isinstance(example, RowError) and example.kind == NO_SCHEMA
+        if all_unknown and number == _ROWS_BEFORE_GIVING_UP:
+            break
+        yield ReadRow(source, number, example)
+    if all_unknown and first_keys is not None:
+        raise _unknown_schema(source.name, first_keys, source.options)
+
+
 def progress(sources: Sequence[Source]) -> float:
-    return sum(source.size * source.progress for source in sources) / max(1, sum(s.size for s in sources))
+    done = sum(source.size * source.progress for source in sources)
+    return done / max(1, sum(source.size for source in sources))
 
 
 def _convert(row: Mapping[str, Any], source: Source, convert: Converter) -> Example | RowError:

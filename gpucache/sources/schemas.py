@@ -48,7 +48,8 @@ def to_example(row: Mapping[str, Any], options: ReadOptions) -> Example:
             raise RowError("no image", "the row has a caption and no image; add one or remove the row")
         return _document(as_text(fields["text"], "text"))
     if schema == "text":
-        schema, fields["response"] = "caption", fields["text"]
+        schema = "caption"
+        fields["response"] = fields["text"]
     if schema == "messages":
         turns, images = read_turns(fields["messages"], images)
     else:
@@ -95,21 +96,26 @@ def _schema(names: Iterable[str]) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _keys_by_field(keys: tuple[Any, ...], columns: tuple[tuple[str, str], ...]) -> dict[str, list[Any]]:
+    """For each field that the row may have, its keys in order of preference."""
     spellings: dict[str, list[Any]] = {}
     for key in keys:
         spellings.setdefault(_normalise(key), []).append(key)
-    mapped = {name: (_normalise(column),) for name, column in columns}
-    taken = {column for (column,) in mapped.values()}
-    usual = {**FIELDS, **{name: (name,) for name in _UNSUPPORTED}}
-    free = {name: tuple(alias for alias in aliases if alias not in taken) for name, aliases in usual.items()}
-    found = {
-        name: [key for alias in aliases for key in spellings.get(alias, ())]
-        for name, aliases in {**free, **mapped}.items()
-    }
+    mapped = {name: _normalise(column) for name, column in columns}
+
+    found = {}
+    for name, aliases in {**FIELDS, **{name: (name,) for name in _UNSUPPORTED}}.items():
+        # A column that is mapped to one field serves no other.
+        found[name] = [
+            key for alias in aliases if alias not in mapped.values() for key in spellings.get(alias, ())
+        ]
+    for name, column in mapped.items():
+        found[name] = spellings.get(column, [])
+
     # Beside an answer, `text` is the question, as in LLaVA's evaluation files. A `label` may be a class.
-    answered = any(_normalise(key) != "label" for key in found["response"])
-    if answered and not found["prompt"] + found["input"] + found["messages"]:
-        found["prompt"] = [key for key in found["text"] if _normalise(key) == "text" and "text" not in mapped]
+    has_answer = any(_normalise(key) != "label" for key in found["response"])
+    has_question = found["prompt"] or found["input"] or found["messages"]
+    if has_answer and not has_question and "text" not in mapped:
+        found["prompt"] = [key for key in found["text"] if _normalise(key) == "text"]
     return {name: keys for name, keys in found.items() if keys}
 
 
@@ -135,11 +141,10 @@ def _exchange(fields: Mapping[str, Any]) -> list[Turn]:
     for pair in as_list(fields.get("history"), "history"):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise RowError("malformed row", "each entry of 'history' must be a prompt and a response")
-        turns += [
-            Turn("user", (as_text(pair[0], "history"),)),
-            Turn("assistant", (as_text(pair[1], "history"),)),
-        ]
-    prompt = "\n".join(filter(None, (as_text(fields.get(name), name) for name in ("prompt", "input"))))
+        question, answer = (as_text(text, "history") for text in pair)
+        turns += [Turn("user", (question,)), Turn("assistant", (answer,))]
+    pieces = [as_text(fields.get(name), name) for name in ("prompt", "input")]
+    prompt = "\n".join(piece for piece in pieces if piece)
     return [*turns, Turn("user", (prompt,)), Turn("assistant", (as_text(fields["response"], "response"),))]
 
 

@@ -109,8 +109,12 @@ class Storage:
 
 
 def local_stat(status: os.stat_result) -> Stat:
-    mode = status.st_mode
-    kind = "file" if stat.S_ISREG(mode) else "directory" if stat.S_ISDIR(mode) else "other"
+    if stat.S_ISREG(status.st_mode):
+        kind = "file"
+    elif stat.S_ISDIR(status.st_mode):
+        kind = "directory"
+    else:
+        kind = "other"
     return Stat(status.st_size, str(status.st_mtime_ns), kind)
 
 

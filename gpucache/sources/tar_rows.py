@@ -12,9 +12,10 @@ from gpucache.sources.folder_rows import IMAGE_SUFFIXES, caption_text
 from gpucache.sources.json_rows import parse_row
 from gpucache.sources.source import Row
 
-_MEDIA = dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", ".webm"), "video") | dict.fromkeys(
-    (".wav", ".mp3", ".flac", ".ogg"), "audio"
-)
+_MEDIA = {
+    **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", ".webm"), "video"),
+    **dict.fromkeys((".wav", ".mp3", ".flac", ".ogg"), "audio"),
+}
 
 
 class TarSource(FileSource):
@@ -53,9 +54,7 @@ class TarSource(FileSource):
                     return RowError(fields.kind, f"{member.name}: {fields.detail}")
                 row = {**fields, **row}
             elif suffix == ".txt":
-                row["caption" if member.name == key + ".txt" else _field(member, key)] = caption_text(
-                    stream.read(), self.options
-                )
+                row[_field(member, key)] = caption_text(stream.read(), self.options)
         if images:
             return {**row, "images": images}
         # Without a picture a lone text member is a document.
@@ -87,5 +86,7 @@ def _key(member: tarfile.TarInfo) -> str:
 
 
 def _field(member: tarfile.TarInfo, key: str) -> str:
-    """`0001.prompt.txt` holds the field `prompt`."""
+    """`0001.prompt.txt` holds the field `prompt`, and `0001.txt` the caption."""
+    if member.name == key + ".txt":
+        return "caption"
     return member.name[len(key) + 1 : -len(".txt")]

@@ -18,6 +18,7 @@ from gpucache.sources.json_stream import DECODER
 
 # How JPEG, PNG, GIF, WebP and BMP files begin once in base64.
 _BASE64_STARTS = ("/9j/", "iVBORw0K", "R0lGOD", "UklGR", "Qk")
+_SHORTEST_BASE64 = 48
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
@@ -59,9 +60,10 @@ def as_list(value: Any, field: str) -> list[Any]:
 
 
 def as_images(value: Any) -> tuple[ImageRef, ...]:
-    listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object)
-    if listed or (isinstance(value, str) and value.lstrip().startswith('["')):
-        return tuple(as_image(each) for each in as_list(value, "image") if not is_blank(each))
+    is_object_array = isinstance(value, np.ndarray) and value.dtype == object
+    is_json_list = isinstance(value, str) and value.lstrip().startswith('["')
+    if isinstance(value, list | tuple) or is_object_array or is_json_list:
+        return tuple(as_image(image) for image in as_list(value, "image") if not is_blank(image))
     return () if is_blank(value) else (as_image(value),)
 
 
@@ -80,10 +82,12 @@ def as_image(value: Any) -> ImageRef:
 
 
 def _embedded(text: str) -> bytes | None:
-    uri = text.startswith("data:")
-    if not uri and (len(text) < 48 or "." in text or not text.startswith(_BASE64_STARTS)):
+    """The image in a data URI or in bare base64. None for a path."""
+    looks_like_base64 = len(text) >= _SHORTEST_BASE64 and text.startswith(_BASE64_STARTS) and "." not in text
+    if not looks_like_base64 and not text.startswith("data:"):
         return None
-    payload = "".join(text.rpartition(",")[2].split())
+    _, _, after_header = text.rpartition(",")
+    payload = "".join(after_header.split())
     try:
         return base64.b64decode(payload + "=" * (-len(payload) % 4), altchars=b"-_", validate=True)
     except (binascii.Error, ValueError) as error:

@@ -49,7 +49,8 @@ def train(arguments: Sequence[str], *, cache_root: Path, max_rejected: float) ->
 
     if use_ray():
         raise OptionError("USE_RAY cannot be honoured: Ray's workers would not read the cache. Use torchrun.")
-    parse, loader_options = tuner.get_train_args, {}
+    parse = tuner.get_train_args
+    loader_options: dict[str, Any] = {}  # filled in once the arguments have been parsed
 
     def checked_arguments(*given: Any) -> Any:
         parsed = parse(*given)
