@@ -55,7 +55,9 @@ def test_an_image_under_many_names_is_read_and_stored_once(tmp_path, small_chunk
     manifest = read_manifest(
         build(tmp_path, [{"img": name, "prompt": "p", "label": "l"} for name in names * 3])
     )
-    assert (manifest.samples, manifest.images, len(reads)) == (15, 1, 1)
+    assert manifest.samples == 15
+    assert manifest.images == 1
+    assert len(reads) == 1
 
 
 def test_bad_rows_are_listed_and_the_rest_go_on(tmp_path, small_chunks, capsys):

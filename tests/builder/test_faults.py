@@ -52,7 +52,9 @@ def test_a_dead_worker_or_ctrl_c_gives_a_message_and_finished_work_is_kept(
     process, worker = start_gated(data, tmp_path / "cache")
     os.kill(*((worker, signal.SIGKILL) if victim == "worker" else (process.pid, signal.SIGINT)))
     errors = process.communicate(timeout=60)[1]
-    assert (process.returncode, sign in errors, "Traceback" in errors) == (status, True, False)
+    assert process.returncode == status
+    assert sign in errors
+    assert "Traceback" not in errors
     finished = {path.name for path in (tmp_path / "cache").glob("part-0-*")}
     finish(start_build(data, tmp_path / "cache"))
     assert finished & {file.name for file in read_manifest(tmp_path / "cache").parts}
@@ -64,7 +66,9 @@ def test_a_full_disk_gives_a_message_and_the_same_command_resumes(data, tmp_path
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({most_bytes}, {most_bytes}))"
     process = start_build(data, tmp_path / "cache", prelude=limit)
     errors = process.communicate(timeout=60)[1]
-    assert (process.returncode, "disk is full" in errors, "Traceback" in errors) == (1, True, False)
+    assert process.returncode == 1
+    assert "disk is full" in errors
+    assert "Traceback" not in errors
     finish(start_build(data, tmp_path / "cache"))
     assert contents(tmp_path / "cache") == contents(build(tmp_path, data, out="clean"))
 

@@ -56,7 +56,8 @@ def test_only_added_rows_and_files_are_built(tmp_path, built):
     cache = build(tmp_path, [tmp_path / "train.jsonl", write_jsonl(tmp_path / "more.jsonl", rows[12:])])
     assert built == [4, 4, 2, 2, 1]
     clean = build(tmp_path, rows, out="clean")
-    assert (contents(cache), read_manifest(cache).images) == (contents(clean), 12)
+    assert contents(cache) == contents(clean)
+    assert read_manifest(cache).images == 12
     assert read_manifest(cache).identity == read_manifest(clean).identity
 
 
@@ -121,7 +122,8 @@ def test_the_old_cache_stays_whole_when_an_overwrite_fails(tmp_path, built):
         )
     assert answers(cache) == [row["label"] for row in rows]
     build(tmp_path, [{**row, "label": "new"} for row in rows], overwrite=True)
-    assert (built[6:], answers(cache)) == ([2], ["new"] * 10)
+    assert built[6:] == [2]
+    assert answers(cache) == ["new"] * 10
     kept = {file.name for file in read_manifest(cache).files()} | {
         "manifest.json",
         "rejected.jsonl",
@@ -152,7 +154,8 @@ def test_python_rows_are_reused_only_under_a_fingerprint(tmp_path, built):
         build(tmp_path, rows(6))
     for count, fingerprint in [(6, "v1"), (6, "v1"), (7, "v2")]:
         cache = build(tmp_path, rows(count), out="named", fingerprint=fingerprint)
-    assert (built, answers(cache)) == ([4, 2, 4, 2, 1], list("0123456"))
+    assert built == [4, 2, 4, 2, 1]
+    assert answers(cache) == list("0123456")
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "images-*.lmdb"])

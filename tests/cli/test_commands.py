@@ -66,7 +66,8 @@ def test_build_then_info(tmp_path, run):
         "img=foto,prompt=q",
     ]
     refusal = run(*command, status=1)
-    assert ("\\x1b[2Jgone.jpg" in refusal, "\x1b" in refusal) == (True, False)
+    assert "\\x1b[2Jgone.jpg" in refusal
+    assert "\x1b" not in refusal
     assert "5 samples" in run(*command, "--max-rejected", "0.2")
     assert answers(tmp_path / "cache")[3] == "答案 3"
     report = json.loads(run("info", tmp_path / "cache", "--json"))
@@ -98,7 +99,8 @@ def test_verify_names_every_damaged_file(visualglm_cache, tmp_path, run):
     images.write_bytes(images.read_bytes()[:-1] + b"\x01")
     records.unlink()
     report = run("verify", cache, status=1)
-    assert (f"{images} fails" in report, f"{records} is missing" in report) == (True, True)
+    assert f"{images} fails" in report
+    assert f"{records} is missing" in report
 
 
 @pytest.mark.filterwarnings("ignore:.*left out")
@@ -109,7 +111,8 @@ def test_info_predicts_what_the_loader_does(chat_cache, run):
     )
     whole, dataset = CachedDataset(chat_cache, max_pixels=4000), CachedDataset(chat_cache, **limits)
     lengths = [len(item["input_ids"]) for item in dataset]
-    assert (report["kept"], report["left_out"]) == (len(dataset), dataset.left_out)
+    assert report["kept"] == len(dataset)
+    assert report["left_out"] == dataset.left_out
     assert report["cut"] == sum(len(whole[item["sample_id"]]["input_ids"]) > 96 for item in dataset) > 0
     assert (
         list(report["lengths"].values())

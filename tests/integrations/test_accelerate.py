@@ -61,8 +61,10 @@ def test_the_torchrun_example_builds_once_trains_and_resumes(tmp_path):
         tmp_path / "out",
     )
     first, second = torchrun(*command).stdout, torchrun(*command).stdout
-    assert (first.count("Built "), first.count("step 3: loss")) == (1, 2)
-    assert (second.count("up to date"), second.count("loss")) == (2, 0)
+    assert first.count("Built ") == 1
+    assert first.count("step 3: loss") == 2
+    assert second.count("up to date") == 2
+    assert second.count("loss") == 0
 
 
 @pytest.mark.hub

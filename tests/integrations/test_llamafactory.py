@@ -148,13 +148,13 @@ def test_the_cache_is_reused_and_rebuilt_only_when_stale(tmp_path, capsys):
     rows = chats(tmp_path, 4, [(56, 56)])
     command = ["llamafactory", "train", str(write_run(tmp_path, "qwen2", "chat", rows, max_steps=1))]
     for expected in ("Built", "up to date"):
-        assert (main(command), expected in capsys.readouterr().out) == (0, True)
+        assert main(command) == 0
+        assert expected in capsys.readouterr().out
     write_jsonl(tmp_path / "chat.jsonl", rows[::-1])
-    assert (
-        main([*command, "overwrite_cache=false"]),
-        "overwrite_cache: true" in capsys.readouterr().err,
-    ) == (1, True)
-    assert (main(command), "Built" in capsys.readouterr().out) == (0, True)
+    assert main([*command, "overwrite_cache=false"]) == 1
+    assert "overwrite_cache: true" in capsys.readouterr().err
+    assert main(command) == 0
+    assert "Built" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,8 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(tmp_path, capsys, 
 
 def test_an_unknown_version_is_refused(monkeypatch, capsys):
     monkeypatch.setattr("llamafactory.extras.env.VERSION", "1.0.0")
-    assert (main(["llamafactory", "train", "a.yaml"]), "1.0.0" in capsys.readouterr().err) == (2, True)
+    assert main(["llamafactory", "train", "a.yaml"]) == 2
+    assert "1.0.0" in capsys.readouterr().err
 
 
 def test_a_deepspeed_config_is_passed_through(tmp_path, monkeypatch):

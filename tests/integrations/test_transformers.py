@@ -126,7 +126,8 @@ def test_two_ranks_evaluate_and_train_as_one_and_resume_exactly(tmp_path):
     torchrun("-m", __name__, tmp_path, "two", 2)
     one, two = (json.loads((tmp_path / name / "result.json").read_text()) for name in ("one", "two"))
     assert two["loss"] == pytest.approx(one["loss"], abs=1e-5)
-    assert (len(two["predictions"]), two["predictions"]) == (13, one["predictions"])
+    assert len(two["predictions"]) == 13
+    assert two["predictions"] == one["predictions"]
     assert two["steps"] == pytest.approx(one["steps"], abs=1e-3)
     for name in ("one", "two"):
         torch.testing.assert_close(
@@ -178,7 +179,8 @@ def test_the_mixin_serves_seq2seq_generation(tmp_path):
         tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=5
     )
     output = Mine(transformers.T5ForConditionalGeneration(config), options).predict(dataset)
-    assert (len(output.predictions), bytes(output.label_ids[:, 0].tolist())) == (5, b"12345")
+    assert len(output.predictions) == 5
+    assert bytes(output.label_ids[:, 0].tolist()) == b"12345"
     assert np.isfinite(output.metrics["test_loss"])
 
 

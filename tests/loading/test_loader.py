@@ -147,8 +147,11 @@ def test_a_batch_keeps_its_attributes_when_moved_or_pickled(visualglm_cache):
     batch = next(iter(GpuCachedLoader(visualglm_cache, batch_size=3, shuffle=False)))
     for moved in (batch.to("cpu", torch.bfloat16), pickle.loads(pickle.dumps(batch.to(torch.bfloat16)))):
         assert isinstance(moved, Batch)
-        assert (moved.sample_ids, moved.num_tokens, moved.loss_weight) == ([0, 1, 2], batch.num_tokens, 1)
-        assert (moved["image"].dtype, moved["labels"].dtype) == (torch.bfloat16, torch.int64)
+        assert moved.sample_ids == [0, 1, 2]
+        assert moved.num_tokens == batch.num_tokens
+        assert moved.loss_weight == 1
+        assert moved["image"].dtype == torch.bfloat16
+        assert moved["labels"].dtype == torch.int64
 
 
 def test_global_thread_settings_and_random_state_are_untouched(visualglm_cache, backend):
@@ -183,7 +186,8 @@ def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monk
         assert enough.wait(60)  # two more are prepared while this one is in use
         time.sleep(0.05)
         break
-    assert (len(started), our_threads()) == (3, [])
+    assert len(started) == 3
+    assert our_threads() == []
 
 
 @pytest.mark.parametrize(
@@ -239,7 +243,8 @@ def test_the_three_parts_work_in_a_data_loader_beside_open_loaders(chat_cache, m
     )
     for ours, expected in zip(map(decode, collated), GpuCachedLoader(dataset, **options), strict=True):
         torch.testing.assert_close(dict(ours), dict(expected), rtol=0, atol=0)
-        assert (ours.sample_ids, ours.num_tokens) == (expected.sample_ids, expected.num_tokens)
+        assert ours.sample_ids == expected.sample_ids
+        assert ours.num_tokens == expected.num_tokens
     assert len(list(training)) == 7
     decode.close()
 

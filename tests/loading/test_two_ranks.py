@@ -40,7 +40,8 @@ def test_an_ordinary_loader_cannot_gather_and_ours_can(tmp_path):
     cache = build(tmp_path, [{"prompt": "x" * length, "response": "y" * (length // 3)} for length in lengths])
     ordinary = torchrun("-m", __name__, "ordinary_loader", cache, check=False)
     assert ordinary.returncode != 0
-    assert ("shape [16, 174]" in ordinary.stdout, "shape [16, 167]" in ordinary.stdout) == (True, True)
+    assert "shape [16, 174]" in ordinary.stdout
+    assert "shape [16, 167]" in ordinary.stdout
     assert torchrun("-m", __name__, "our_loader", cache).stdout.count("shape [16, 176]") >= 2
 
 

@@ -106,10 +106,8 @@ def test_ranks_agree_and_see_each_sample_once(small_windows, count, shape, way, 
             assert not full or step.real_sequences == shape[0]
             assert step.needs_dummy == (costs.cells[np.concatenate(step.sequences)].sum() == 0)
             assert not step.needs_dummy or min(lengths) + DUMMY <= step.length
-            assert (step.num_tokens, step.loss_weight) == (
-                total,
-                shape[1] * costs.supervised[real([step])].sum() / total,
-            )
+            assert step.num_tokens == total
+            assert step.loss_weight == shape[1] * costs.supervised[real([step])].sum() / total
 
 
 @given(st.integers(1, 90), shapes, ways)

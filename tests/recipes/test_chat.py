@@ -96,7 +96,8 @@ def test_rows_that_a_text_model_or_its_template_cannot_take_are_rejected(tmp_pat
         tmp_path, rows, model=models.tokenizer(chat_template=strict + models.CHATML), max_rejected=1
     )
     first, second = (each["reason"] for each in rejections(cache))
-    assert ("No system role" in first, "takes no images" in second) == (True, True)
+    assert "No system role" in first
+    assert "takes no images" in second
 
 
 def add_a_token(monkeypatch, processor):

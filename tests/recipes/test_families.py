@@ -41,7 +41,8 @@ def compare_with_stock(folder, processor, rows, /, **options):
         stock = stock_batch(processor, [rows[number] for number in batch.sample_ids], folder)
         assert batch.keys() == {*stock, "labels"}
         for key, value in stock.items():
-            assert (batch[key].shape, batch[key].dtype) == (value.shape, value.dtype), key
+            assert batch[key].shape == value.shape, key
+            assert batch[key].dtype == value.dtype, key
             assert key == "pixel_values" or torch.equal(batch[key].cpu(), value), key
         errors += image_errors(batch, stock, processor) if "pixel_values" in stock else []
     return errors

@@ -134,7 +134,8 @@ def test_a_malformed_file_is_an_error_that_says_where(tmp_path, name, content, s
 
 def test_a_csv_row_with_a_stray_separator_is_rejected_not_shifted(tmp_path):
     first, second = read(tmp_path / "a.csv", "prompt,label\nHello, you,fine\nQ,A\n")
-    assert ("line 2 has 3 cells" in first, second) == (True, ("Q", "A"))
+    assert "line 2 has 3 cells" in first
+    assert second == ("Q", "A")
 
 
 @given(
@@ -225,7 +226,9 @@ def test_a_gigabyte_past_a_limit_is_refused_under_a_cap_on_memory_and_time(
 ):
     (tmp_path / name).write_bytes(gzip.compress(opening) + gzip.compress(filling * (1 << 24)) * 64)
     done = python("-c", CAPPED, tmp_path / name, check=False)
-    assert (done.returncode, option in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert done.returncode == 1
+    assert option in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_limits_can_be_raised(tmp_path):
