@@ -5,20 +5,13 @@ import shutil
 import pytest
 
 from gpucache import CachedDataset, CacheError
-from gpucache.store.settings import digest
-from tests.support.data import build, chat_rows, contents, python, visualglm_rows
+from tests.support.data import build, chat_rows, contents, python, rewrite_manifest, visualglm_rows
 from tests.support.faults import damage_and_read
 
 
 @pytest.fixture
 def cache(visualglm_cache, tmp_path):
     return shutil.copytree(visualglm_cache, tmp_path / "cache")
-
-
-def rewrite_manifest(cache, **changes):
-    fields = {**json.loads((cache / "manifest.json").read_text()), **changes}
-    del fields["checksum"]
-    (cache / "manifest.json").write_text(json.dumps({**fields, "checksum": digest(fields)}))
 
 
 def test_flipped_bits_and_truncations_give_the_right_data_or_an_error(tmp_path):

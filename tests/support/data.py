@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw
 
 from gpucache import CachedDataset, build_cache
 from gpucache._photos import photo_like
+from gpucache.store.settings import digest
 
 ROOT = Path(__file__).parents[2]
 WORDS = [
@@ -116,6 +117,12 @@ def answers(cache):
 
 def rejections(cache):
     return [json.loads(line) for line in (cache / "rejected.jsonl").read_text(encoding="utf-8").splitlines()]
+
+
+def rewrite_manifest(cache, **changes):
+    fields = {**json.loads((cache / "manifest.json").read_text()), **changes}
+    del fields["checksum"]
+    (cache / "manifest.json").write_text(json.dumps({**fields, "checksum": digest(fields)}))
 
 
 def levels(ours, theirs, std):
