@@ -12,11 +12,8 @@ from tests.support.faults import damage_and_read, kill_and_resume
 def kills(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(dir=options.scratch) as name:
         data = write_jsonl(Path(name, "train.jsonl"), chat_rows(Path(name), 400))
-        survivors = kill_and_resume(data, Path(name), kills=100, seed=0)
-    print(
-        f"\nAll {len(survivors)} resumed caches equal the clean one. The kills left from {min(survivors)} to "
-        f"{max(survivors)} finished chunks, in {len(set(survivors))} different counts."
-    )
+        in_mid_build = kill_and_resume(data, Path(name), kills=100, seed=0)
+    print(f"\nAll 100 resumed caches equal the clean one. {in_mid_build} of the kills fell in mid-build.")
 
 
 def damage(options: argparse.Namespace) -> None:

@@ -167,3 +167,28 @@ def test_a_damaged_cache_is_reported_and_overwrite_mends_it(tmp_path, name):
     with pytest.raises(CacheError, match="--overwrite"):
         build(tmp_path, rows)
     assert contents(build(tmp_path, rows, overwrite=True)) == expected
+
+
+def test_an_unfinished_builds_work_is_not_reused_with_another_tokenizer(tmp_path, built):
+    class Shifted(GlmLikeTokenizer):
+        def encode(self, text, add_special_tokens=True):
+            return [token + 1 for token in super().encode(text, add_special_tokens)]
+
+    rows = [*visualglm_rows(tmp_path, 8), {"img": "missing.jpg", "prompt": "p", "label": "l"}]
+    with pytest.raises(DataError, match="rejected"):  # after all of its parts are written
+        build(tmp_path, rows, model=GlmLikeTokenizer())
+    cache = build(tmp_path, rows, model=Shifted(), max_rejected=1)
+    assert contents(cache) == contents(build(tmp_path, rows, out="clean", model=Shifted(), max_rejected=1))
+
+
+def test_a_part_is_not_reused_after_its_images_were_numbered_anew(tmp_path, built):
+    rows = visualglm_rows(tmp_path, 8)
+    shutil.copy(tmp_path / "0.jpg", tmp_path / "1.jpg")
+    expected = contents(build(tmp_path, rows))
+    # Two files become one image, so every later image's number falls by one, though no row or picture
+    # changes.
+    (tmp_path / "1.jpg").unlink()
+    (tmp_path / "1.jpg").symlink_to(tmp_path / "0.jpg")
+    cache = build(tmp_path, rows)
+    assert read_manifest(cache).images == 7
+    assert contents(cache) == expected

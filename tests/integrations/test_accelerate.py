@@ -77,9 +77,8 @@ def test_the_t5_example_gathers_each_generation_once_and_in_order(tmp_path, from
         for line in torchrun("examples/t5_accelerate.py", tmp_path).stdout.splitlines()
         if line.startswith("generated:")
     ]
-    assert [
-        word in line for word, line in zip(["ank", "Haus", "Buch", "Wasser", "Berlin"], lines, strict=True)
-    ] == [True] * 5
+    for word, line in zip(["ank", "Haus", "Buch", "Wasser", "Berlin"], lines, strict=True):
+        assert word in line
 
 
 if __name__ == "__main__":

@@ -76,7 +76,8 @@ def test_every_steps_loss_matches_the_stock_data_path(tmp_path, accumulation, lo
         model(), arguments(tmp_path, **options), train_dataset=dataset, processing_class=processor
     )
     for batch, expected in zip(ours.get_train_dataloader(), stock.get_train_dataloader(), strict=True):
-        assert [torch.equal(batch[key], expected[key]) for key in ("input_ids", "labels")] == [True, True]
+        assert torch.equal(batch["input_ids"], expected["input_ids"])
+        assert torch.equal(batch["labels"], expected["labels"])
     assert losses(ours) == pytest.approx(losses(stock), abs=1e-4)
     assert ours.state.global_step == 2 * -(-7 // accumulation)
 

@@ -13,7 +13,7 @@ from gpucache import Batch, CachedDataset, Collator, Decoder, GpuCachedLoader, O
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.loading import stats
 from gpucache.loading.decoding import Decoding
-from tests.support.data import python
+from tests.support.data import build, python, save_picture, visualglm_rows
 
 
 def ids(batches):
@@ -99,6 +99,19 @@ def test_a_state_is_refused_by_the_name_of_what_changed(chat_cache, change):
     state = GpuCachedLoader(chat_cache, batch_size=4).state_dict()
     with pytest.raises(OptionError, match=next(iter(change))):
         GpuCachedLoader(chat_cache, batch_size=4, **change).load_state_dict(state)
+
+
+@pytest.mark.parametrize("changed", ["a row", "an image"])
+def test_a_state_is_refused_on_other_data_of_the_same_size_and_recipe(tmp_path, changed):
+    rows = visualglm_rows(tmp_path, 3)
+    state = GpuCachedLoader(build(tmp_path, rows), batch_size=1).state_dict()
+    GpuCachedLoader(build(tmp_path, rows, out="same"), batch_size=1).load_state_dict(state)
+    if changed == "a row":
+        rows[1]["label"] = "答案 9"
+    else:
+        save_picture(tmp_path / rows[1]["img"], 41, 55, seed=99)
+    with pytest.raises(OptionError, match="another cache"):
+        GpuCachedLoader(build(tmp_path, rows, out="other"), batch_size=1).load_state_dict(state)
 
 
 def test_a_state_from_another_cache_or_version_is_refused(chat_cache, visualglm_cache):
@@ -300,4 +313,5 @@ def test_a_lasting_wait_is_blamed_on_its_stage_with_one_warning(read, decode, st
         waits.training += 3 * (number > 0)
     assert waits.summary()["wait_share"] == pytest.approx(0.25)
     assert waits.summary()["bottleneck"] == stage
-    assert [stage[:4] in str(each.message).lower() for each in recwarn] == [True]
+    (warning,) = recwarn
+    assert stage[:4] in str(warning.message).lower()

@@ -156,6 +156,13 @@ def test_grouping_and_packing_waste_little_balance_the_ranks_and_do_not_drift():
     )
 
 
+def test_packs_do_not_run_from_the_longest_samples_down():
+    lengths = np.random.default_rng(0).lognormal(5.7, 1.0, 8000).clip(16, 4096).astype(np.int64)
+    plan = plan_of(Costs(lengths, 0 * lengths, lengths, 0 * lengths), (1, 1), {"pack_length": 4096})
+    longest = [lengths[step.sequences[0]].max() for step in plan.steps(plan.start(0), 0)]
+    assert abs(np.corrcoef(range(len(longest)), longest)[0, 1]) < 0.2
+
+
 @given(st.lists(st.booleans(), min_size=1, max_size=400))
 def test_a_selection_finds_its_chosen_positions(mask):
     mask = np.array(mask)

@@ -148,6 +148,18 @@ def test_a_cache_is_refused_for_another_model_but_not_for_harmless_changes(tmp_p
         build(tmp_path, rows, model=processor)
 
 
+def test_a_tokenizer_with_the_same_vocabulary_that_splits_text_otherwise_is_another(tmp_path):
+    from tokenizers import normalizers
+
+    rows, tokenizer = [chat("A", "B")], models.tokenizer()
+    cache = build(tmp_path, rows, model=tokenizer)
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(ModelError, match="way of splitting text"):
+        CachedDataset(cache, processor=tokenizer)
+    with pytest.raises(StaleCacheError, match="way of splitting text"):
+        build(tmp_path, rows, model=tokenizer)
+
+
 def test_a_family_without_a_recipe_runs_its_stock_processor(tmp_path, capsys):
     processor, rows = models.processor("llava-next"), conversations(tmp_path, 9, seed=0, sizes=[])
     cache = build(tmp_path, rows, model=processor, quiet=False)

@@ -113,7 +113,7 @@ def test_logits_agree_with_the_stock_batch_and_not_with_swapped_images(tmp_path,
         for each in (rows, swapped)
     )
     assert stock < control / 10
-    assert stock < 0.05 or backend == "dali"  # which treats a picture's edge otherwise
+    assert stock < (0.25 if backend == "dali" else 0.05)  # DALI treats a picture's edge otherwise
 
 
 @pytest.mark.hub
@@ -151,7 +151,8 @@ def test_loss_on_the_real_smolvlm_is_within_one_percent_of_stock(tmp_path, from_
         model(**stock_batch(processor, [{**row, "images": [f"{word}.jpg"]}], tmp_path), labels=labels).loss
         for word in words
     )
-    assert [abs(model(**batch).loss / stock - 1) < 0.01 for batch in ours.values()] == [True, True]
+    for backend, batch in ours.items():
+        assert abs(model(**batch).loss / stock - 1) < 0.01, backend
     assert abs(control / stock - 1) > 0.01
 
 
@@ -172,6 +173,16 @@ def test_the_pixel_budget_changes_with_no_rebuild(tmp_path):
     build(tmp_path, rows, model=models.processor("qwen2"))
     smaller = models.processor("qwen2", size={"shortest_edge": 56 * 56, "longest_edge": 9000})
     assert max(compare_with_stock(tmp_path, smaller, rows, max_pixels=9000, processor=smaller)) <= 1.0
+
+
+def test_a_raised_pixel_budget_leaves_out_what_max_length_now_cuts_inside_an_image(tmp_path):
+    names = [save_picture(tmp_path / f"{edge}.jpg", edge, edge) for edge in (56, 560)]
+    rows = [{"image": name, "prompt": "p", "response": "r"} for name in names]
+    cache = build(tmp_path, rows, recipe="chat", max_pixels=56 * 56)
+    assert len(CachedDataset(cache, max_length=100)) == 2
+    with pytest.warns(UserWarning, match="1 samples"):
+        dataset = CachedDataset(cache, max_length=100, max_pixels=560 * 560)  # 400 tokens for the second
+    assert [item["sample_id"] for item in dataset] == [0]
 
 
 def test_settings_are_overridden_on_a_copy(tmp_path):

@@ -49,25 +49,37 @@ def finish(process):
     return output
 
 
+def count_parts(cache):
+    return len(list(cache.glob("part-*")))
+
+
 def kill_and_resume(data, folder, kills, seed):
-    """Checks each resumed cache against a clean one, and returns how many parts each kill left."""
+    """Checks each resumed cache against a clean one, and returns how many kills fell in mid-build.
+
+    Each kill comes a random time after a random part has appeared.
+    """
     rng, process = random.Random(seed), start_build(data, folder / "clean")
     began = time.monotonic()
     process.stdout.readline()
     duration = time.monotonic() - began
     finish(process)
-    expected, survivors = contents(folder / "clean"), []
+    expected, parts = contents(folder / "clean"), count_parts(folder / "clean")
+    in_mid_build = 0
     for number in range(kills):
         out = folder / f"killed-{number}"
         with start_build(data, out) as process:
-            time.sleep(rng.uniform(0, duration))
+            awaited = rng.randint(0, parts)
+            while count_parts(out) < awaited and process.poll() is None:
+                time.sleep(0.001)
+            time.sleep(rng.uniform(0, duration / parts))
             process.kill()
-        survivors.append(len(list(out.glob("part-*"))))
+        if count_parts(out) and not (out / "manifest.json").exists():
+            in_mid_build += 1
         finish(start_build(data, out))
         assert contents(out) == expected
         ours = {file.name for file in read_manifest(out).files()} | {"manifest.json", "rejected.jsonl"}
         assert {name for name in os.listdir(out) if name[0] != "."} == ours
-    return survivors
+    return in_mid_build
 
 
 def damage_and_read(cache, trials, seed):
@@ -90,6 +102,7 @@ def damage_and_read(cache, trials, seed):
         assert found == expected or path.name in found
         outcomes["right data" if found == expected else "error"] += 1
         if path.name != "manifest.json":
-            assert [path.name in line for line in damaged_files(cache, manifest, int)] == [True]
+            (line,) = damaged_files(cache, manifest, int)
+            assert path.name in line
         path.write_bytes(original)
     return outcomes
