@@ -75,3 +75,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_every_file_that_the_architecture_names_exists():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = set(re.findall(r"\b(?:\w+/)+\w+\.py", text))
+    assert len(paths) > 20
+    assert [
+        path for path in paths if not (ROOT / "gpucache" / path).exists() and not (ROOT / path).exists()
+    ] == []
