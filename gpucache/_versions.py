@@ -1,5 +1,6 @@
 """The parts that need a newer transformers than the core does."""
 
+import functools
 import sys
 from importlib import metadata
 
@@ -12,6 +13,7 @@ OLDEST_TRANSFORMERS = {
 }
 
 
+@functools.cache  # it is asked for each batch, and searches the installed packages
 def transformers_release() -> str | None:
     """Without importing it, which takes seconds. None if it is not installed."""
     if module := sys.modules.get("transformers"):
