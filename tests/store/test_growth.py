@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from gpucache import CachedDataset, CacheError, ModelError, StaleCacheError
+from gpucache._versions import OLDEST_TRANSFORMERS, transformers_version
 from gpucache.recipes import compose, registry
 from gpucache.recipes.encoders.bytes import BytesEncoder
 from gpucache.recipes.tasks.supervised import Supervised
@@ -20,6 +21,9 @@ from tests.support.data import build, contents, rewrite_manifest
 from tests.support.own_recipes import Plain
 
 ROWS = [{"prompt": "p", "response": f"answer {number}"} for number in range(6)]
+needs_templates = pytest.mark.skipif(
+    transformers_version() < OLDEST_TRANSFORMERS["The recipe chat"], reason="needs chat templates"
+)
 
 
 def test_a_new_field_of_a_turn_changes_no_row_hash():
@@ -33,6 +37,7 @@ def test_a_new_field_of_a_turn_changes_no_row_hash():
     assert example_content([LaterTurn(1, "user", (None, "?"))], ["a.jpg"]) == released
 
 
+@needs_templates
 def test_a_new_setting_at_its_default_changes_nothing_and_another_value_is_named(tmp_path, monkeypatch):
     tokenizer = models.tokenizer()
     options = {"model": tokenizer, "recipe": "chat"}
@@ -79,6 +84,7 @@ def test_a_new_version_of_the_encoder_never_mixes_with_the_old(tmp_path, monkeyp
     assert second.identity != first.identity
 
 
+@needs_templates
 def test_keys_settings_and_tables_that_a_reader_does_not_know_are_left_alone(tmp_path):
     tokenizer = models.tokenizer()
     cache = build(tmp_path, ROWS, model=tokenizer, recipe="chat")
