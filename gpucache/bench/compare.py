@@ -14,7 +14,7 @@ from gpucache._numbers import clamp
 from gpucache.bench.baselines import export
 from gpucache.bench.machine import hardware, run_watched
 from gpucache.bench.trial import EAGER, LAZY, Trial
-from gpucache.decode.backends import dali_install
+from gpucache.decode.backends.table import REFERENCE, installed_backends
 from gpucache.decode.devices import resolve_device
 from gpucache.errors import DecodeError, OptionError
 from gpucache.loading.dataset import CachedDataset
@@ -46,12 +46,11 @@ def compare(
     trials = {
         EAGER: dataclasses.replace(lazy, backend=EAGER, samples=exported[: _EAGER_BYTES // sample_bytes]),
         LAZY: lazy,
-        "gpucache cpu": dataclasses.replace(lazy, backend="cpu"),
     }
-    if not dali_install.missing():
-        on_gpu = resolve_device("auto").type == "cuda"
-        name = "gpucache dali" if on_gpu else "gpucache dali (CPU operators)"
-        trials[name] = dataclasses.replace(lazy, backend="dali")
+    on_gpu = resolve_device("auto").type == "cuda"
+    for backend in installed_backends():
+        where = "" if on_gpu or backend == REFERENCE else " (CPU operators)"
+        trials[f"gpucache {backend}{where}"] = dataclasses.replace(lazy, backend=backend)
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in trials}
     for name in tqdm([*trials] * rounds, desc="Measuring", unit=" runs"):
         runs[name].append(_run(name, trials[name], scratch))

@@ -196,7 +196,7 @@ def test_the_benchmark_gives_medians_against_the_lazy_loader(visualglm_cache, tm
     from gpucache.bench import compare
 
     rates = {"eager dataset": [9, 50, 60], "lazy DataLoader": [900, 100, 200], "gpucache cpu": [1, 700, 600]}
-    monkeypatch.setattr(compare.dali_install, "missing", lambda: "DALI")
+    monkeypatch.setattr(compare, "installed_backends", lambda: ["cpu"])
     monkeypatch.setattr(compare, "_run", lambda name, *_: {"images_per_second": rates[name].pop()})
     report = compare.compare(visualglm_cache, tmp_path, samples=4, batch_size=2, threads=1, rounds=3)
     assert [row["ratio"] for row in report["results"]] == [0.25, 1, 3]

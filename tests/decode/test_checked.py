@@ -2,6 +2,7 @@
 
 import io
 import logging
+import threading
 
 import numpy as np
 import pytest
@@ -216,3 +217,24 @@ def test_only_auto_gives_up_a_backend_that_keeps_failing(visualglm_cache, offer,
     assert torch.equal(pixels, pixels_of(loader_of(visualglm_cache, "cpu")))
     assert len(instances[0].batches) == tries
     assert loader.backend == final
+
+
+def test_a_backend_for_many_threads_gets_them_and_is_checked_once(visualglm_cache, offer):
+    both_inside, checks = threading.Barrier(2, timeout=20), []
+
+    class Parallel(Candidate):
+        serial = False
+
+        def spoil_image(self, image):
+            if image.sample_id == NO_SAMPLE:
+                checks.append(image)
+            return image
+
+        def before_batch(self, number):
+            both_inside.wait()
+
+    offer(Parallel)
+    loader = GpuCachedLoader(visualglm_cache, batch_size=2, limit=2, device="cpu", num_threads=2)
+    assert len(pixels_of(loader)) == 2
+    assert not both_inside.broken
+    assert len(checks) == 2  # the two probes

@@ -1,5 +1,6 @@
 """A backend that is checked against another before it is trusted, and replaced by it when it fails."""
 
+import threading
 import warnings
 from collections.abc import Sequence
 
@@ -21,12 +22,11 @@ class CheckedBackend:
     A batch that fails later is redone by the reference, with a warning.
     """
 
-    serial = True  # which also keeps the state below on one thread
-
     def __init__(self, candidate: Backend, reference: Backend, *, may_fall_back: bool) -> None:
         self._candidate = candidate
         self._reference = reference
         self._may_fall_back = may_fall_back
+        self._lock = threading.Lock()  # over the changes to the state below
         self._checked = False
         self._abandoned = False
         self._failures_in_a_row = 0
@@ -35,21 +35,27 @@ class CheckedBackend:
     def name(self) -> str:
         return self._reference.name if self._abandoned else self._candidate.name
 
+    @property
+    def serial(self) -> bool:
+        return self._candidate.serial
+
     def accepts(self, image: EncodedImage) -> bool:
         # Refused images go straight to the reference, on all of its threads.
         return not self._abandoned and self._candidate.accepts(image)
 
     def decode(self, runs: Sequence[Run]) -> list[Views]:
-        if not self._checked:
-            if fault := self._fault_on_probes(runs):
-                self._abandon(fault)
-            self._checked = True
+        with self._lock:
+            if not self._checked:
+                if fault := self._fault_on_probes(runs):
+                    self._abandon(fault)
+                self._checked = True
         if self._abandoned:
             return self._reference.decode(runs)
         try:
             decoded = self._candidate.decode(runs)
         except Exception as error:  # a native library raises many kinds
-            self._note_failure(runs, error)
+            with self._lock:
+                self._note_failure(runs, error)
             return self._reference.decode(runs)
         self._failures_in_a_row = 0
         return decoded
@@ -72,7 +78,8 @@ class CheckedBackend:
     def _note_failure(self, runs: Sequence[Run], error: Exception) -> None:
         samples = sorted({image.sample_id for run in runs for image in run.images})
         warnings.warn(
-            f"The {self.name} backend failed on samples {samples}, which were redone on the CPU: {error}",
+            f"The {self._candidate.name} backend failed on samples {samples}, which were redone on the CPU: "
+            f"{error}",
             stacklevel=1,
         )
         self._failures_in_a_row += 1
@@ -80,8 +87,9 @@ class CheckedBackend:
             self._abandon(f"failed on {_MOST_FAILURES_IN_A_ROW} batches in a row")
 
     def _abandon(self, fault: str) -> None:
-        self._candidate.close()
-        message = f"The {self.name} backend {fault}."
+        if self._candidate.serial or not self._checked:  # otherwise another thread may be inside it
+            self._candidate.close()
+        message = f"The {self._candidate.name} backend {fault}."
         if not self._may_fall_back:
             raise DecodeError(f"{message} Run `gpucache doctor`, or use backend={self._reference.name!r}.")
         self._abandoned = True
