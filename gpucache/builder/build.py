@@ -13,7 +13,7 @@ from gpucache.builder.coordinator import run_build
 from gpucache.builder.job import ImagePolicy, Job
 from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.recipes import own
-from gpucache.recipes.compose import default_recipe, make_recipe
+from gpucache.recipes.compose import RECIPE_CHOICES, default_recipe, make_recipe
 from gpucache.recipes.composed import BuildRecipe
 from gpucache.recipes.encoders.turns import TrainOn
 from gpucache.recipes.processors import is_name, load_processor, model_config, tokenizer_of, with_overrides
@@ -79,7 +79,7 @@ def build_cache(
     )
     require_choice("train_on", train_on, ("assistant", "last", "all"))
     if not isinstance(recipe, Recipe):
-        require_choice("recipe", recipe or "chat", ("visualglm", "chat", "seq2seq", "text"))
+        require_choice("recipe", recipe or "chat", RECIPE_CHOICES)
     if is_url(os.fspath(out)):
         raise OptionError(
             f"out must be a local or mounted folder, because a cache is memory-mapped, not {out}"
@@ -147,7 +147,7 @@ def _peek_schema(rows: Iterator[ReadRow], *, maps_img: bool) -> tuple[str, Itera
 
 
 def _built_in_recipe(
-    kind: str | None,
+    choice: str | None,
     model: Any,
     schema: str,
     overrides: Mapping[str, Any],
@@ -160,11 +160,11 @@ def _built_in_recipe(
         )
     processor = load_processor(model, trust_remote_code=trust_remote_code)
     config = model_config(model)
-    kind = kind or default_recipe(processor, config, schema)
+    choice = choice or default_recipe(processor, config, schema)
     if model == BYTES_MODEL and overrides.keys() == {"max_pixels"}:  # it has a vision, but no image processor
-        recipe = make_recipe(kind, processor, train_on)
+        recipe = make_recipe(choice, processor, train_on)
         return BuildRecipe(recipe.encoder, recipe.training.limited(overrides))
-    return make_recipe(kind, with_overrides(processor, overrides), train_on, config.get("model_type"))
+    return make_recipe(choice, with_overrides(processor, overrides), train_on, config.get("model_type"))
 
 
 def _own_recipe(recipe: Recipe, model: Any, overrides: Mapping[str, Any], train_on: str) -> Recipe:

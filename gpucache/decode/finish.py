@@ -56,23 +56,23 @@ class Finisher:
     def _cut_into_bands(self, pictures: torch.Tensor) -> torch.Tensor:
         """A view of the pictures whose order is that of the cells.
 
-        A block is merge x merge cells, and a band is the blocks that lie side by side. So a picture's y
-        splits into (band, cell down, y in the cell), and its x into (block, cell across, x in the cell).
+        A square is merge x merge cells, and a band is the squares that lie side by side. So a picture's y
+        splits into (band, cell down, y in the cell), and its x into (square, cell across, x in the cell).
         """
         cell_height, cell_width = self._pixels.cell
         merge = self._pixels.merge
         _, _, width, channels = pictures.shape
-        blocks_per_band = width // (merge * cell_width)
-        split = pictures.reshape(-1, merge, cell_height, blocks_per_band, merge, cell_width, channels)
-        band, cell_down, y, block, cell_across, x, channel = range(7)
-        in_cell_order = split.permute(band, block, cell_down, cell_across, channel, y, x)
+        squares_per_band = width // (merge * cell_width)
+        split = pictures.reshape(-1, merge, cell_height, squares_per_band, merge, cell_width, channels)
+        band, cell_down, y, square, cell_across, x, channel = range(7)
+        in_cell_order = split.permute(band, square, cell_down, cell_across, channel, y, x)
         return in_cell_order.unsqueeze(-3)  # the frames, which are all alike
 
     def _write_slab(self, slab: torch.Tensor, cells: torch.Tensor, masked: bool) -> None:
         # Half precision is rounded once, at the end.
         values = cells if cells.dtype == torch.float32 else torch.empty_like(cells, dtype=torch.float32)
-        blocks = slab.shape[:4]
-        unflattened = values.view(*blocks, 3, self._pixels.frames, *self._pixels.cell)
+        squares = slab.shape[:4]
+        unflattened = values.view(*squares, 3, self._pixels.frames, *self._pixels.cell)
         if masked:
             as_integers = unflattened.view(torch.int32)
             slab = torch.bitwise_and(slab.expand_as(unflattened), self._channel_masks, out=as_integers)
@@ -83,7 +83,7 @@ class Finisher:
 
 
 def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> None:
-    """A sequence's filler cells are zero after normalising, which is how the model knows them."""
+    """The cells that pad a sequence are zero after normalising, which is how the model knows them."""
     cells[real_cells:] = 0
     mask[:real_cells] = 1
     mask[real_cells:] = 0

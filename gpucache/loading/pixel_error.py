@@ -62,5 +62,5 @@ def _cells(view: Image.Image, pixels: Pixels) -> np.ndarray:
     height, width = pixels.cell
     merge = pixels.merge
     split = np.asarray(view).reshape(-1, merge, height, view.width // (merge * width), merge, width, 3)
-    band, cell_down, y, block, cell_across, x, channel = range(7)
-    return split.transpose(band, block, cell_down, cell_across, channel, y, x).reshape(-1, 3, height, width)
+    band, cell_down, y, square, cell_across, x, channel = range(7)
+    return split.transpose(band, square, cell_down, cell_across, channel, y, x).reshape(-1, 3, height, width)

@@ -47,15 +47,14 @@ def default_recipe(processor: Any, config: Mapping[str, Any], schema: str) -> st
 
 
 def make_recipe(
-    kind: str, processor: Any, train_on: TrainOn = "assistant", model_type: str | None = None
+    choice: str, processor: Any, train_on: TrainOn = "assistant", model_type: str | None = None
 ) -> BuildRecipe:
-    """`kind` is what `--recipe` takes."""
-    if kind == "chat":
+    """`choice` is one of RECIPE_CHOICES."""
+    if choice == "chat":
         return _chat(processor, train_on, model_type)
     if train_on != "assistant":
-        raise OptionError(f"train_on does not apply to the recipe {kind}; it is an option of chat.")
-    compose_kind = {"visualglm": _visualglm, "seq2seq": _seq2seq, "text": _text}[kind]
-    return compose_kind(tokenizer_of(processor))
+        raise OptionError(f"train_on does not apply to the recipe {choice}; it is an option of chat.")
+    return _FROM_TOKENIZER[choice](tokenizer_of(processor))
 
 
 def compose(name: str, encoder: Encoder, vision: Vision, task: Task) -> BuildRecipe:
@@ -77,11 +76,11 @@ def _chat(processor: Any, train_on: TrainOn, model_type: str | None) -> BuildRec
         return compose("chat", TemplateEncoder(processor, train_on), NoVision(), task)
 
     class_names = {cls.__name__ for cls in type(processor).__mro__}
-    for kind in FAMILIES:
-        if class_names.isdisjoint(kind.processors):
+    for family_class in FAMILIES:
+        if class_names.isdisjoint(family_class.processors):
             continue
-        if family := kind.from_processor(processor):
-            reserved = kind.reserved_tokens(processor)
+        if family := family_class.from_processor(processor):
+            reserved = family_class.reserved_tokens(processor)
             encoder = TemplateEncoder(processor, train_on, image_id=family.image_id, reserved=reserved)
             return compose(f"chat/{family.name}", encoder, family, task)
 
@@ -112,3 +111,7 @@ def _seq2seq(tokenizer: Any) -> BuildRecipe:
 
 def _text(tokenizer: Any) -> BuildRecipe:
     return compose("text", TextEncoder(tokenizer), NoVision(), Pretraining(pad_id=pad_id_of(tokenizer)))
+
+
+_FROM_TOKENIZER = {"visualglm": _visualglm, "seq2seq": _seq2seq, "text": _text}
+RECIPE_CHOICES = ("chat", *_FROM_TOKENIZER)  # what `recipe=` takes

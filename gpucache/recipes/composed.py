@@ -45,7 +45,11 @@ class TrainingRecipe:
         """The settings that a loader may change, with their values."""
         if not self.vision.knows_lengths:
             return {}
-        return {name: getattr(part, name) for part in (self.task, self.vision) for name in part.limits}
+        return {
+            name: getattr(component, name)
+            for component in (self.task, self.vision)
+            for name in component.limits
+        }
 
     @property
     def max_length(self) -> int | None:
@@ -128,5 +132,7 @@ def needs_lengths(option: str) -> OptionError:
     )
 
 
-def _with_limits(part: Any, limits: Mapping[str, int]) -> Any:
-    return dataclasses.replace(part, **{name: limits[name] for name in part.limits if name in limits})
+def _with_limits(component: Any, limits: Mapping[str, int]) -> Any:
+    return dataclasses.replace(
+        component, **{name: limits[name] for name in component.limits if name in limits}
+    )

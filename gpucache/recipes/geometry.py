@@ -70,7 +70,7 @@ class Pixels:
     std: tuple[float, ...]
     filter: Filter = "bicubic"
     key: str = "pixel_values"
-    merge: int = 1  # cells are listed in blocks of merge x merge
+    merge: int = 1  # cells are listed in squares of merge x merge
     frames: int = 1  # each channel of a cell is repeated this often
     mask_key: str | None = None  # a mask that tells real cells from the zeros that pad a sequence
 

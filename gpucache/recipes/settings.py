@@ -9,13 +9,15 @@ from gpucache.store.settings import Settings
 T = TypeVar("T")
 
 
-def settings_of(part: Any) -> Settings:
-    return {field.name: value for field, value in _fields(part)}
+def settings_of(component: Any) -> Settings:
+    return {field.name: value for field, value in _fields(component)}
 
 
-def defaults_of(part: Any) -> Settings:
+def defaults_of(component: Any) -> Settings:
     return {
-        field.name: field.default for field, _ in _fields(part) if field.default is not dataclasses.MISSING
+        field.name: field.default
+        for field, _ in _fields(component)
+        if field.default is not dataclasses.MISSING
     }
 
 
@@ -25,10 +27,10 @@ def from_settings(kind: type[T], settings: Mapping[str, Any]) -> T:
     return kind(**{name: value for name, value in settings.items() if name in names})
 
 
-def _fields(part: Any) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
-    """A part that wraps another has that one's settings too."""
-    for field in dataclasses.fields(part):
-        value = getattr(part, field.name)
+def _fields(component: Any) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
+    """A component that wraps another has that one's settings too."""
+    for field in dataclasses.fields(component):
+        value = getattr(component, field.name)
         if dataclasses.is_dataclass(value):
             yield from _fields(value)
         elif field.compare:

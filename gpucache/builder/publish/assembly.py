@@ -41,7 +41,7 @@ class Assembly:
         self.tables: dict[str, File] = {}
         self.image_shards: list[File] = []
         self.record_shards: list[File] = []
-        self.samples = self.images = self.tokens = 0
+        self.accepted_rows = self.images = self.tokens = 0
         self.token_ids: set[int] = set()
         self.notes = collections.Counter[str]()
         self.rejections = collections.Counter[str]()
@@ -104,7 +104,7 @@ class Assembly:
             self.rejections[error.kind] += 1
             self.first_reasons.setdefault(error.kind, f"{source}, row {number}: {error.detail}")
             write_rejection(log, Rejection(source, number, error.kind, error.detail))
-        self.samples += len(part) - len(errors)
+        self.accepted_rows += len(part) - len(errors)
         self._rows_hash.update(part.row_hashes)
         return accepted
 

@@ -44,7 +44,7 @@ def make_manifest(
         tokenizer=provenance.tokenizer,
         policies=provenance.policies,
         sources=source_stamps(job, sources),
-        samples=assembly.samples,
+        samples=assembly.accepted_rows,
         images=assembly.images,
         tokens=assembly.tokens,
         rejections=dict(assembly.rejections.most_common()),

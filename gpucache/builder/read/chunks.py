@@ -1,4 +1,4 @@
-"""Cuts the stream of rows into chunks. A chunk is one worker's task, and becomes one pair of shards."""
+"""Cuts the stream of rows into chunks. One worker turns a chunk into one pair of shards."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

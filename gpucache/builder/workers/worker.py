@@ -1,4 +1,4 @@
-"""A worker's task, and what the coordinator needs of the place where workers run."""
+"""What a worker does, and what the coordinator needs of the place where workers run."""
 
 from collections.abc import Callable
 from concurrent.futures import Future

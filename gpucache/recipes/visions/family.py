@@ -13,7 +13,10 @@ _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 @dataclass(frozen=True, kw_only=True)
 class Family(Vision):
-    """A vision that reproduces some of transformers' processors. List it in `FAMILIES`, in `registry.py`."""
+    """A vision that reproduces some of transformers' processors.
+
+    Give `name`, `processors`, `from_processor`, `pixels` and `geometry`, and list it in `registry.FAMILIES`.
+    """
 
     name: ClassVar[str]
     processors: ClassVar[tuple[str, ...]]  # their classes' names

@@ -19,7 +19,7 @@ BatchProcessor = Callable[[Sequences, Sequence[Sequence[Image.Image]]], dict[str
 class Vision(Protocol):
     """What a model does with pictures. Subclass it as a frozen dataclass, whose fields are its settings.
 
-    Only `geometry` has no default. The calls come in this order:
+    It needs `geometry`, and `pixels` if a backend is to decode for it. The calls come in this order:
 
     1. `geometry`, for each image at build time, and again for each size when planning and reading.
     2. `with_processor`, if training names its processor, and `batch_processor`, once for each loader.
