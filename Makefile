@@ -8,6 +8,7 @@ DEFAULT_MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 OUT ?= cache
 BIN := $(VENV)/bin
 PEERS := $(VENV)-peers
+TORCH := $(VENV)/.installed-torch-$(notdir $(TORCH_INDEX:/=))
 CORE := $(VENV)/.installed-core
 READY := $(VENV)/.installed-dali-$(or $(DALI),auto)
 DEV := $(VENV)/.installed-dev
@@ -66,9 +67,16 @@ docker-test: docker-build
 	$(DOCKER_RUN) --env GPUCACHE_REQUIRE_CUDA=1 --workdir /opt/gpucache $(IMAGE) \
 		sh -c "gpucache doctor && pytest -p no:cacheprovider -m cuda && python -m gpucache.bench"
 
-$(CORE): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(if $(TORCH_INDEX),$(BIN)/pip install torch torchvision --index-url $(TORCH_INDEX))
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# It replaces any torch that an earlier run has installed.
+$(TORCH): | $(BIN)/pip
+	$(BIN)/pip install --force-reinstall torch torchvision --index-url $(TORCH_INDEX)
+	rm -f $(VENV)/.installed-torch-*
+	touch $@
+
+$(CORE): pyproject.toml $(if $(TORCH_INDEX),$(TORCH)) | $(BIN)/pip
 	$(BIN)/pip install --editable .
 	touch $@
 

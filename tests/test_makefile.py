@@ -45,8 +45,12 @@ def test_dali_follows_torchs_cuda_unless_it_is_chosen(commands):
     assert installs(commands("test", torch_cuda="")) == [".", ".[dev,cuda12]"]
 
 
-def test_a_chosen_torch_is_installed_before_the_package(commands):
-    text = commands("demo", "TORCH_INDEX=https://download.pytorch.org/whl/cu126")
+def test_a_chosen_torch_replaces_the_one_there_and_the_rest_follows(commands, tmp_path):
+    for stamp in (".installed-core", ".installed-dali-auto"):
+        (tmp_path / stamp).touch()
+    assert installs(commands("demo")) == []
+    text = commands("demo", "TORCH_INDEX=https://download.pytorch.org/whl/cu126", torch_cuda="12")
+    assert installs(text) == [".", ".[cuda12]"]
     assert text.index("torch torchvision --index-url https://download") < text.index("--editable")
 
 
