@@ -3,6 +3,7 @@
 import io
 import logging
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -206,6 +207,24 @@ def test_a_batch_that_fails_is_redone_by_the_reference_and_the_backend_goes_on(v
     assert torch.equal(pixels, pixels_of(loader_of(visualglm_cache, "cpu")))
     assert len(instances[0].batches) == 7
     assert loader.backend == "candidate"
+
+
+def test_nothing_of_a_failed_call_is_alive_when_the_backend_is_closed(visualglm_cache, offer):
+    buffers, alive_at_close = weakref.WeakSet(), []
+
+    class Fails(Candidate):
+        def before_batch(self, number):
+            held = torch.empty(1)
+            buffers.add(held)
+            raise RuntimeError("out of memory")
+
+        def close(self):
+            alive_at_close.append(len(buffers))
+
+    offer(Fails)
+    with pytest.warns(UserWarning, match="The candidate backend failed"):
+        pixels_of(loader_of(visualglm_cache, "auto"))
+    assert alive_at_close == [0]
 
 
 @pytest.mark.parametrize(("choice", "tries", "final"), [("auto", 3, "cpu"), ("candidate", 7, "candidate")])

@@ -54,11 +54,14 @@ class CheckedBackend:
         try:
             decoded = self._candidate.decode(runs)
         except Exception as error:  # a native library raises many kinds
-            with self._lock:
-                self._note_failure(runs, error)
-            return self._reference.decode(runs)
-        self._failures_in_a_row = 0
-        return decoded
+            failure = str(error)
+        else:
+            self._failures_in_a_row = 0
+            return decoded
+        # Outside the handler, whose traceback would keep the candidate's memory from being released.
+        with self._lock:
+            self._note_failure(runs, failure)
+        return self._reference.decode(runs)
 
     def close(self) -> None:
         self._candidate.close()
@@ -75,11 +78,11 @@ class CheckedBackend:
             return f"is {difference:.1f} levels off the CPU's pixels on a test picture"
         return None
 
-    def _note_failure(self, runs: Sequence[Run], error: Exception) -> None:
+    def _note_failure(self, runs: Sequence[Run], failure: str) -> None:
         samples = sorted({image.sample_id for run in runs for image in run.images})
         warnings.warn(
             f"The {self._candidate.name} backend failed on samples {samples}, which were redone on the CPU: "
-            f"{error}",
+            f"{failure}",
             stacklevel=1,
         )
         self._failures_in_a_row += 1
