@@ -29,6 +29,7 @@ class Encoded:
     loss_weight: float
     images: list[list[EncodedImage]]  # for each sequence
     segments: list[list[Segment]]
+    prompts: list[str | None]
 
 
 class Collation:
@@ -37,7 +38,11 @@ class Collation:
         self._packing = about.recipe.packing() if packed else None
         about.recipe.vision.batch_processor(about.name)  # if one is needed and missing, say so now
         # DDP, FSDP and ZeRO-3 hang or raise when one rank skips the vision tower.
-        self.dummy_length = len(about.recipe.dummy().ids) if several_ranks and about.has_images else None
+        self._adds_dummies = several_ranks and about.has_images
+
+    @property
+    def dummy_length(self) -> int | None:
+        return len(self._recipe.dummy().ids) if self._adds_dummies else None
 
     def of_step(self, samples: Sequence[Sample], step: Step) -> dict[str, Any]:
         """`samples` are those of the step's sequences, in their order."""
@@ -58,10 +63,10 @@ class Collation:
         supervised = sum(self._recipe.task.count_supervised(segment.labels) for segment in segments)
         encoded = self._encoded([[sample] for sample in samples], len(samples), supervised, loss_weight=1.0)
         lengths = np.array([[len(segment.ids) for segment in segments]])
-        needs_dummy = self.dummy_length is not None and not any(encoded.images)
-        if needs_dummy:
+        length = int(lengths.max())
+        if self._adds_dummies and not any(encoded.images):
             self._add_dummy(encoded)
-        length = length_with_dummies(lengths, np.array([needs_dummy]), self.dummy_length or 0)
+            length = length_with_dummies(lengths, np.array([True]), len(self._recipe.dummy().ids))
         return self._batch(encoded, length, target_length=max(len(segment.labels) for segment in segments))
 
     def _encoded(
@@ -73,6 +78,7 @@ class Collation:
             loss_weight=loss_weight,
             images=[[image for sample in sequence for image in sample.images] for sequence in sequences],
             segments=[[sample.segment for sample in sequence] for sequence in sequences],
+            prompts=[sequence[0].prompt for sequence in sequences],
         )
 
     def _add_dummy(self, encoded: Encoded) -> None:

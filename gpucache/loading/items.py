@@ -16,12 +16,12 @@ def as_item(sample: Sample) -> Item:
         "labels": segment.labels,
         "images": sample.images,
     }
-    if segment.prompt is not None:
-        item["prompt"] = segment.prompt
+    if sample.prompt is not None:
+        item["prompt"] = sample.prompt
     return item
 
 
 def as_sample(item: Item) -> Sample:
     geometries = [image.geometry for image in item["images"]]
-    segment = Segment(item["input_ids"], item["labels"], geometries, prompt=item.get("prompt"))
-    return Sample(item["sample_id"], segment, item["images"])
+    segment = Segment(item["input_ids"], item["labels"], geometries)
+    return Sample(item["sample_id"], segment, item["images"], item.get("prompt"))

@@ -88,5 +88,5 @@ class _ProcessorStage(Stage):
     def _run(self, encoded: Encoded, dtype: torch.dtype) -> dict[str, Any]:
         pictures = [[upright_picture(image) for image in images] for images in encoded.images]
         with self._lock:
-            processed = self._process(encoded.segments, pictures)
+            processed = self._process(encoded.segments, encoded.prompts, pictures)
         return self._threads.stream.upload_tensors(Batch(processed).to(dtype))

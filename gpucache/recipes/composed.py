@@ -18,7 +18,7 @@ from gpucache.recipes.visions.protocol import Vision
 from gpucache.store.index import IndexView
 from gpucache.store.settings import Settings, stored_settings
 
-_REMEMBERED_SIZES = 1 << 14
+REMEMBERED_SIZES = 1 << 14
 
 Limits = Mapping[str, int | None]
 
@@ -70,7 +70,7 @@ class TrainingRecipe:
     @functools.cached_property
     def geometry(self) -> Callable[[int, int], Geometry]:
         """The vision's, remembered."""
-        return functools.lru_cache(_REMEMBERED_SIZES)(self.vision.geometry)
+        return functools.lru_cache(REMEMBERED_SIZES)(self.vision.geometry)
 
     def expand(self, view: IndexView) -> Expansion:
         return expand(view, self.geometry, self.vision)

@@ -37,8 +37,8 @@ class OwnRecipe(TrainingRecipe):
         return self.recipe.settings()
 
     def defaults(self) -> Settings:
-        stored = self.settings()
-        return {name: value for name, value in defaults_of(self.recipe).items() if name in stored}
+        """Those of the base class alone. A field that the user has added may well change the tokens."""
+        return {name: value for name, value in defaults_of(Recipe()).items() if name in self.settings()}
 
     @property
     def limits(self) -> dict[str, int | None]:

@@ -1,13 +1,14 @@
 """`Recipe`, the class that users extend. `own.py` adapts it to the seams."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from gpucache._numbers import Ints
 from gpucache.errors import OptionError
-from gpucache.recipes.composed import checked_limits
+from gpucache.recipes.composed import REMEMBERED_SIZES, checked_limits
 from gpucache.recipes.expansion import Expansion, expand, expand_one
 from gpucache.recipes.geometry import Geometry, Pixels
 from gpucache.recipes.tasks.cut import Sizes
@@ -53,7 +54,18 @@ class Recipe:
         raise unexpected_image()
 
     def geometry(self, height: int, width: int) -> Geometry:
-        return self.image_geometry(height, width)
+        """`image_geometry`, remembered."""
+        known = self._geometries
+        geometry = known.get((height, width))
+        if geometry is None:
+            if len(known) >= REMEMBERED_SIZES:
+                known.clear()
+            geometry = known[height, width] = self.image_geometry(height, width)
+        return geometry
+
+    @functools.cached_property
+    def _geometries(self) -> dict[tuple[int, int], Geometry]:
+        return {}  # not an `lru_cache`, which could not be pickled with the recipe
 
     @property
     def smallest_picture(self) -> tuple[int, int]:

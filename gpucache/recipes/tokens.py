@@ -30,7 +30,6 @@ class Segment(NamedTuple):
     labels: Ints
     geometries: Sequence[Geometry] = ()
     attended: bool = True
-    prompt: str | None = None
 
 
 Sequences = Sequence[Sequence[Segment]]

@@ -56,13 +56,19 @@ def test_a_new_setting_at_its_default_changes_nothing_and_another_value_is_named
         build(tmp_path, ROWS, **options)
 
 
-def test_a_user_may_add_a_defaulted_field_to_a_recipe_of_their_own(tmp_path):
+def test_a_field_that_a_user_adds_to_their_recipe_may_change_its_tokens_and_so_is_refused(tmp_path):
     cache = build(tmp_path, ROWS[:4], recipe=Plain())
-    later = dataclasses.make_dataclass("Later", [("side", str, "right")], bases=(Plain,), frozen=True)
-    assert contents(cache, recipe=later()) == contents(cache, recipe=Plain())
-    assert len(contents(build(tmp_path, ROWS, recipe=later()), recipe=later())) == 6
-    with pytest.raises(ModelError, match="left"):
-        CachedDataset(cache, recipe=later(side="left"))
+    later = dataclasses.make_dataclass("Later", [("system", str, "Be kind.")], bases=(Plain,), frozen=True)
+    with pytest.raises(ModelError, match="Be kind"):
+        CachedDataset(cache, recipe=later())
+    with pytest.raises(StaleCacheError, match="system"):
+        build(tmp_path, ROWS, recipe=later())
+
+
+def test_a_users_cache_may_lack_a_field_that_the_base_class_has_gained(tmp_path):
+    cache = build(tmp_path, ROWS, recipe=Plain())
+    rewrite_manifest(cache, settings={"image_id": 300, "max_length": None})  # without pad_id
+    assert len(CachedDataset(cache, recipe=Plain())) == 6
 
 
 def test_a_new_policy_at_its_default_leaves_a_cache_up_to_date(tmp_path, monkeypatch, capsys):

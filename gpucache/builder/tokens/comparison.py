@@ -39,7 +39,8 @@ def difference_from_stock(
     (segment,) = recipe.task.cut(expansion).apply([tokens])
     pictures = [upright_picture(image) for image in images]
     if process := vision.batch_processor("the cache"):
-        process([[segment]], [pictures])  # it is the stock processor, but raises if it cannot find the answer
+        # It is the stock processor, but raises if it cannot find the answer.
+        process([[segment]], [tokens.prompt], [pictures])
         return None
 
     theirs = _stock_batch(template, example, pictures, has_pixels=vision.pixels is not None)

@@ -93,7 +93,7 @@ class CachedSamples(SampleSource):
                 )
                 for slot, geometry in enumerate(segment.geometries, first_slot)
             ]
-            samples.append(Sample(sample_id, segment, images))
+            samples.append(Sample(sample_id, segment, images, tokens.prompt))
             first_slot += len(tokens.slots)
         return samples
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from gpucache._numbers import Ints
 from gpucache.decode.jobs import EncodedImage
 from gpucache.plan.population import Population, Shuffle
@@ -17,6 +19,7 @@ class Sample(NamedTuple):
     sample_id: int
     segment: Segment
     images: list[EncodedImage]
+    prompt: str | None = None  # for a processor that runs at load time
 
 
 Read = Callable[[], list[Sample]]
@@ -70,6 +73,10 @@ class SampleSource(Population, Protocol):
 
 
 def costs_of(sizes: Sizes) -> Costs:
+    """In 64 bits, which the plan's arithmetic needs and a user's recipe need not give."""
     return Costs(
-        length=sizes.length, target_length=sizes.target_length, supervised=sizes.supervised, cells=sizes.cells
+        length=np.asarray(sizes.length, np.int64),
+        target_length=np.asarray(sizes.target_length, np.int64),
+        supervised=np.asarray(sizes.supervised, np.int64),
+        cells=np.asarray(sizes.cells, np.int64),
     )

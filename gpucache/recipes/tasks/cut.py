@@ -1,6 +1,5 @@
 """Truncation as data: the stretches of each sample that stay. The plan adds them up; the read takes them."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -41,7 +40,7 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Stretches:
-    """The cut of every built-in task. An image is kept if it lies wholly in the first stretch."""
+    """The cut of every built-in task. An image is kept if it begins in the first stretch."""
 
     samples: Expansion
     inputs: Sequence[Stretch]
@@ -74,13 +73,13 @@ class Stretches:
             if expands and tokens.slots:
                 ids, labels = _expanded(ids, labels, tokens.slots, geometries)
             labels = _take(ids, targets[number]) if targets else _take(labels, inputs[number])
-            segments.append(Segment(_take(ids, inputs[number]), labels, geometries, prompt=tokens.prompt))
+            segments.append(Segment(_take(ids, inputs[number]), labels, geometries))
             first_slot += len(tokens.slots)
         return segments
 
-    @functools.cached_property
+    @property
     def _slot_is_kept(self) -> Flags:
-        return self.samples.slot_end <= self.inputs[0].end[self.samples.slot_owner]
+        return self.samples.slot_start < self.inputs[0].end[self.samples.slot_owner]
 
     def _total(self, stretches: Sequence[Stretch]) -> Ints:
         total = np.zeros(len(self.samples), np.int64)

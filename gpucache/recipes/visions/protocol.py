@@ -12,8 +12,8 @@ from gpucache.errors import RowError
 from gpucache.recipes.geometry import Geometry, Pixels
 from gpucache.recipes.tokens import Segment, Sequences, unsupervised
 
-# From a batch's sequences, and each one's upright pictures, to all of the model's arguments.
-BatchProcessor = Callable[[Sequences, Sequence[Sequence[Image.Image]]], dict[str, Any]]
+# From a batch's sequences, and each one's prompt and upright pictures, to all of the model's arguments.
+BatchProcessor = Callable[[Sequences, Sequence[str | None], Sequence[Sequence[Image.Image]]], dict[str, Any]]
 
 
 class Vision(Protocol):

@@ -12,7 +12,7 @@ from gpucache._numbers import Ints
 from gpucache.errors import ModelError, RowError
 from gpucache.recipes.geometry import Geometry, unchanged
 from gpucache.recipes.tokens import IGNORE, Segment, Sequences, spans_of
-from gpucache.recipes.visions.protocol import BatchProcessor, Vision, dummy_of
+from gpucache.recipes.visions.protocol import BatchProcessor, Vision
 
 _CONTEXT_TOKENS = 3
 _USUAL_EDGE, _USUAL_ASPECT_RATIO = 32, 10
@@ -49,16 +49,18 @@ class StockVision(Vision):
             )
         return self._process
 
-    def dummy(self, geometry: Geometry) -> Segment:
-        return dummy_of(geometry)._replace(prompt=self.dummy_prompt)
-
     def complete_batch(self, batch: dict[str, Any], sequences: Sequences) -> dict[str, Any]:
         return {}  # the processor makes every key
 
-    def _process(self, sequences: Sequences, pictures: Sequence[Sequence[Image.Image]]) -> dict[str, Any]:
-        """A sequence is one sample, and perhaps a dummy after it."""
+    def _process(
+        self, sequences: Sequences, prompts: Sequence[str | None], pictures: Sequence[Sequence[Image.Image]]
+    ) -> dict[str, Any]:
+        texts = []
+        for sequence, prompt in zip(sequences, prompts, strict=True):
+            has_dummy = len(sequence) > 1  # nothing is packed here
+            texts.append(f"{prompt}{self.dummy_prompt}" if has_dummy else prompt)
         batch = self.processor(
-            text=["".join(segment.prompt or "" for segment in sequence) for sequence in sequences],
+            text=texts,
             images=[list(of_sequence) for of_sequence in pictures] if any(pictures) else None,
             padding=True,
             padding_side="right",
