@@ -36,6 +36,9 @@ class ShardReader:
 
     def read(self, ranges: Entries) -> list[Bytes]:
         """Read-only views of the values, each checked against its checksum."""
+        # A view keeps its shard's descriptor open. Where shards must take turns, the values are copied
+        # instead.
+        all_stay_open = len(self._shards) <= self._most_open
         values = []
         columns = (ranges[name].tolist() for name in ("shard", "size", "offset", "checksum"))
         for shard, size, offset, checksum in zip(*columns, strict=True):
@@ -43,7 +46,7 @@ class ShardReader:
             value = memoryview(mapped.memory)[offset : offset + size]
             if xxhash.xxh3_64_intdigest(value) != checksum:
                 raise damaged(mapped.path, f"fails its checksum at byte {offset:,}")
-            values.append(np.frombuffer(value, np.uint8))
+            values.append(np.frombuffer(value if all_stay_open else bytes(value), np.uint8))
         return values
 
     def read_ahead(self, ranges: Entries) -> None:

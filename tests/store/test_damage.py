@@ -66,13 +66,14 @@ def test_an_image_outlives_its_dataset(cache):
     assert bytes(image.data) == expected
 
 
-def test_more_shards_than_open_files(tmp_path, monkeypatch):
+@pytest.mark.parametrize("batch_size", [8, 150])
+def test_more_shards_than_open_files(tmp_path, monkeypatch, batch_size):
     monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (1, 1))
     cache = build(tmp_path, visualglm_rows(tmp_path, 150))
     script = f"""
 import resource, gpucache
 resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-loader = gpucache.GpuCachedLoader({str(cache)!r}, batch_size=8)
+loader = gpucache.GpuCachedLoader({str(cache)!r}, batch_size={batch_size})
 print(sorted(sample for batch in loader for sample in batch.sample_ids))
 """
     assert python("-c", script).stdout.strip() == str(list(range(150)))
