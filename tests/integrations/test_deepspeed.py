@@ -23,13 +23,13 @@ def prepare_as_the_manual_says(cache):
     start = manual.index("if accelerator.state.deepspeed_plugin")
     exec(manual[start : manual.index("```", start)], {"accelerator": accelerator, "loader": loader})
     assert accelerator.prepare(loader) is loader
-    print("a step of", accelerator.state.deepspeed_plugin.deepspeed_config["train_batch_size"])
+    print("prepared under", accelerator.distributed_type.value)
 
 
 @pytest.mark.skipif(not (find_spec("deepspeed") and find_spec("accelerate")), reason="needs DeepSpeed")
 def test_the_manuals_remedy_lets_prepare_take_the_loader(visualglm_cache, monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
-    assert "a step of 2" in torchrun("-m", __name__, visualglm_cache, ranks=1).stdout
+    assert "prepared under DEEPSPEED" in torchrun("-m", __name__, visualglm_cache, ranks=1).stdout
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import itertools
 
 import torch
-from transformers import modeling_flash_attention_utils
 
 
 def attend(query, key, value, softmax_scale=None, causal=False):
@@ -36,7 +35,8 @@ def attend_within_bounds(
 
 
 def use_flash_attention(model, monkeypatch):
-    utilities = modeling_flash_attention_utils
+    from transformers import modeling_flash_attention_utils as utilities  # which old versions lack
+
     # Newer versions have a third kernel, for generation.
     unused = [None] * hasattr(utilities, "_flash_with_kvcache_fn")
     kernels = (attend, attend_within_bounds, *unused, utilities._pad_input, utilities._unpad_input)  # noqa: SLF001
