@@ -5,8 +5,8 @@ The names here are public, for writing a recipe of your own: see docs/architectu
 
 from gpucache.errors import RowError
 from gpucache.recipes.geometry import Geometry, Pixels, Resize
+from gpucache.recipes.plain_example import Example, Turn
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.tokens import Tokens
-from gpucache.sources.example import Example, Turn
 
 __all__ = ["Example", "Geometry", "Pixels", "Recipe", "Resize", "RowError", "Tokens", "Turn"]

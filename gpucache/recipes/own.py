@@ -9,6 +9,7 @@ from gpucache._numbers import Ints
 from gpucache.recipes.composed import BuildRecipe, Limits, TrainingRecipe
 from gpucache.recipes.encoders.protocol import Encoder
 from gpucache.recipes.geometry import Geometry
+from gpucache.recipes.plain_example import as_plain
 from gpucache.recipes.recipe import Recipe, RecipeVision
 from gpucache.recipes.settings import defaults_of
 from gpucache.recipes.tasks.cut import Cut, Sizes
@@ -108,4 +109,4 @@ class _OwnEncoder(Encoder):
         self.uses_template = recipe.name.startswith("chat")  # nothing else can tell
 
     def encode(self, example: Example) -> Tokens:
-        return self._recipe.encode(example)
+        return self._recipe.encode(as_plain(example))

@@ -11,11 +11,11 @@ from gpucache.errors import OptionError
 from gpucache.recipes.composed import REMEMBERED_SIZES, checked_limits
 from gpucache.recipes.expansion import Expansion, expand, expand_one
 from gpucache.recipes.geometry import Geometry, Pixels
+from gpucache.recipes.plain_example import Example
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.recipes.tasks.supervised import Supervised
 from gpucache.recipes.tokens import IGNORE, Segment, Sequences, Tokens
 from gpucache.recipes.visions.protocol import Vision, consecutive_cells, dummy_of, unexpected_image
-from gpucache.sources.example import Example
 from gpucache.store.index import IndexView
 from gpucache.store.settings import as_json
 

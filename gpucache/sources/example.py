@@ -1,20 +1,52 @@
 """An example: what a row means, whatever container and schema it came in."""
 
-from typing import NamedTuple
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 ImageRef = str | bytes  # a path or URL as the row gives it, or the encoded image itself
+Fields = Mapping[str, Any]  # of values that JSON can hold
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_NO_FIELDS: Fields = {}
+_LEARNED_KEYS = frozenset({"tool_calls", "content", *REASONING_KEYS})
 
 
 class Turn(NamedTuple):
     role: str  # "system", "user", "assistant" or "tool"; "text" for a document
     parts: tuple[str | None, ...]  # None stands for the example's next image
+    exempt: bool = False  # from the loss
+    # The message's other keys, for the template. A `content` here is one that is not text, and overrules the
+    # parts.
+    fields: Fields = _NO_FIELDS
 
     @property
     def text(self) -> str:
         return "".join(part for part in self.parts if part is not None)
+
+    @property
+    def tool_calls(self) -> list[Any]:
+        calls: list[Any] = self.fields.get("tool_calls", [])
+        return calls
+
+    @property
+    def reasoning(self) -> str:
+        return next((self.fields[key] for key in REASONING_KEYS if key in self.fields), "")
 
 
 class Example(NamedTuple):
     turns: tuple[Turn, ...]
     images: tuple[ImageRef, ...] = ()
     schema: str = "messages"
+    variables: Fields = _NO_FIELDS  # the row's own for the chat template, `tools` among them
+
+    def details(self) -> str:
+        """What it means beyond its roles, parts and images, as JSON. Empty for a plain example."""
+        of_turns = {
+            number: {"exempt": turn.exempt, "fields": turn.fields}
+            for number, turn in enumerate(self.turns)
+            if turn.exempt or (turn.fields and not _LEARNED_KEYS.isdisjoint(turn.fields))
+        }
+        if not of_turns and not self.variables:
+            return ""
+        return json.dumps({"turns": of_turns, "variables": self.variables})

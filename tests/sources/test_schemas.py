@@ -3,6 +3,7 @@ import base64
 import pytest
 
 from gpucache.errors import DataError, RowError
+from gpucache.recipes.plain_example import as_plain
 from gpucache.sources.schemas import to_example
 from gpucache.sources.source import ReadOptions
 from tests.support.data import build, contents, encoded, picture, rejections
@@ -13,7 +14,7 @@ ANSWER = ("assistant", ("A",))
 
 
 def read(row, **options):
-    return to_example(row, ReadOptions(**options))
+    return as_plain(to_example(row, ReadOptions(**options)))
 
 
 def said(question, answer="A", **fields):
