@@ -1,28 +1,27 @@
 """`build_cache`: from the user's options to a job."""
 
-import codecs
 import collections
 import dataclasses
 import itertools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+from gpucache.builder.arguments import checked_chat_options, checked_columns, checked_encoding
 from gpucache.builder.coordinator import run_build
 from gpucache.builder.job import ImagePolicy, Job
 from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.recipes import own
+from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.compose import RECIPE_CHOICES, default_recipe, make_recipe
 from gpucache.recipes.composed import BuildRecipe
-from gpucache.recipes.encoders.turns import TrainOn
 from gpucache.recipes.processors import is_name, load_processor, model_config, tokenizer_of, with_overrides
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.registry import BYTES_MODEL, is_built_in
 from gpucache.sources.discover import Data, open_sources
 from gpucache.sources.example import Example
 from gpucache.sources.reader import ReadRow, read_by_schema
-from gpucache.sources.schemas import FIELDS
 from gpucache.sources.source import ReadOptions
 from gpucache.sources.storage import is_url
 from gpucache.store.settings import as_json
@@ -47,6 +46,8 @@ def build_cache(
     ray_address: str | None = None,
     columns: Mapping[str, str] | None = None,
     train_on: str = "assistant",
+    chat_template: str | os.PathLike[str] | None = None,
+    template_options: Mapping[str, Any] | None = None,
     processor_options: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
     fingerprint: str | None = None,
@@ -68,6 +69,7 @@ def build_cache(
         data: files, globs, folders or URLs, or any iterable of dicts.
         model: a hub name, a folder, "bytes", or a processor or tokenizer object.
         recipe: "visualglm", "chat", "seq2seq", "text" or a `Recipe` of your own. By default, the model's.
+        chat_template: a Jinja file, or a template's text, in place of the model's.
         fingerprint: names the content of rows from Python. Without it they are never reused or resumed.
     """
     require_integers(
@@ -77,7 +79,7 @@ def build_cache(
         max_json_depth=max_json_depth,
         max_images=max_images,
     )
-    require_choice("train_on", train_on, ("assistant", "last", "all"))
+    chat = checked_chat_options(train_on, chat_template, template_options)
     if not isinstance(recipe, Recipe):
         require_choice("recipe", recipe or "chat", RECIPE_CHOICES)
     if is_url(os.fspath(out)):
@@ -88,8 +90,8 @@ def build_cache(
         store=store, exif=exif, max_image_pixels=max_image_pixels, max_image_bytes=max_image_bytes
     )
     reading = ReadOptions(
-        encoding=_checked_encoding(encoding),
-        columns=_checked_columns(columns or {}),
+        encoding=checked_encoding(encoding),
+        columns=checked_columns(columns or {}),
         storage_options=storage_options or {},
         max_row_bytes=max_row_bytes,
         max_json_depth=max_json_depth,
@@ -101,11 +103,9 @@ def build_cache(
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
     if isinstance(recipe, Recipe):
-        chosen = own.for_building(_own_recipe(recipe, model, overrides, train_on))
+        chosen = own.for_building(_own_recipe(recipe, model, overrides, chat))
     else:
-        chosen = _built_in_recipe(
-            recipe, model, schema, overrides, cast(TrainOn, train_on), trust_remote_code
-        )
+        chosen = _built_in_recipe(recipe, model, schema, overrides, chat, trust_remote_code)
     vision = chosen.training.vision
     if store == "fit" and vision.pixels is None:
         reason = "takes no images" if vision.knows_lengths else "runs its stock processor at load time"
@@ -151,7 +151,7 @@ def _built_in_recipe(
     model: Any,
     schema: str,
     overrides: Mapping[str, Any],
-    train_on: TrainOn,
+    chat: ChatOptions,
     trust_remote_code: bool,
 ) -> BuildRecipe:
     if model is None:
@@ -160,16 +160,19 @@ def _built_in_recipe(
         )
     processor = load_processor(model, trust_remote_code=trust_remote_code)
     config = model_config(model)
+    if choice is None and chat.template_settings():
+        choice = "chat"
     choice = choice or default_recipe(processor, config, schema)
     if model == BYTES_MODEL and overrides.keys() == {"max_pixels"}:  # it has a vision, but no image processor
-        recipe = make_recipe(choice, processor, train_on)
+        recipe = make_recipe(choice, processor, chat)
         return BuildRecipe(recipe.encoder, recipe.training.limited(overrides))
-    return make_recipe(choice, with_overrides(processor, overrides), train_on, config.get("model_type"))
+    return make_recipe(choice, with_overrides(processor, overrides), chat, config.get("model_type"))
 
 
-def _own_recipe(recipe: Recipe, model: Any, overrides: Mapping[str, Any], train_on: str) -> Recipe:
-    if overrides or train_on != "assistant":
-        raise OptionError("max_pixels, processor_options and train_on do not apply to a recipe of your own.")
+def _own_recipe(recipe: Recipe, model: Any, overrides: Mapping[str, Any], chat: ChatOptions) -> Recipe:
+    if overrides or chat.given():
+        names = ", ".join(["max_pixels", *chat.given()])
+        raise OptionError(f"{names} and processor_options do not apply to a recipe of your own.")
     if is_built_in(getattr(recipe, "name", "text")):
         raise OptionError(f"{type(recipe).__name__} needs a `name` that no built-in recipe has.")
     return recipe if model is None else dataclasses.replace(recipe, processor=load_processor(model))
@@ -181,21 +184,3 @@ def _name_of(model: Any) -> str:
 
 def _absolute(location: str) -> str:
     return location if is_url(location) else os.path.abspath(os.path.expanduser(location))
-
-
-def _checked_encoding(encoding: str | None) -> str | None:
-    try:
-        "a".encode(encoding or "utf-8")
-    except LookupError:
-        raise OptionError(f"encoding {encoding!r} is unknown. Try gbk, big5, shift_jis or cp1252.") from None
-    return encoding and codecs.lookup(encoding).name
-
-
-def _checked_columns(columns: Mapping[str, str]) -> dict[str, str]:
-    """A field may be named by any of its usual keys: `img=photo` is `image=photo`."""
-    field_of = {alias: name for name, aliases in FIELDS.items() for alias in aliases}
-    if not isinstance(columns, Mapping) or columns.keys() - field_of.keys():
-        raise OptionError(
-            f"columns maps a field to your column. The fields are {', '.join(FIELDS)}; got {columns!r}"
-        )
-    return {field_of[name]: column for name, column in columns.items()}

@@ -62,6 +62,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["assistant", "last", "all"],
         help="which turns of a chat have labels; default: assistant",
     )
+    add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's")
+    add(
+        "--template-option",
+        action=_Setting,
+        dest="template_options",
+        metavar="KEY=VALUE",
+        help="for the chat template, as in enable_thinking=false; repeatable",
+    )
     add(
         "--store",
         choices=["raw", "fit"],

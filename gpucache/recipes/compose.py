@@ -6,6 +6,7 @@ from typing import Any
 from gpucache.errors import OptionError
 from gpucache.recipes import byte_tokenizer
 from gpucache.recipes.byte_tokenizer import ByteTokenizer
+from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.composed import BuildRecipe, TrainingRecipe, needs_lengths
 from gpucache.recipes.encoders.bytes import BytesEncoder
 from gpucache.recipes.encoders.protocol import Encoder
@@ -13,7 +14,6 @@ from gpucache.recipes.encoders.seq2seq import Seq2SeqEncoder
 from gpucache.recipes.encoders.stock import StockEncoder
 from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.recipes.encoders.text import TextEncoder
-from gpucache.recipes.encoders.turns import TrainOn
 from gpucache.recipes.encoders.visualglm import VisualGlmEncoder
 from gpucache.recipes.processors import has_images, pad_id_of, tokenizer_of
 from gpucache.recipes.registry import FAMILIES
@@ -47,13 +47,14 @@ def default_recipe(processor: Any, config: Mapping[str, Any], schema: str) -> st
 
 
 def make_recipe(
-    choice: str, processor: Any, train_on: TrainOn = "assistant", model_type: str | None = None
+    choice: str, processor: Any, options: ChatOptions | None = None, model_type: str | None = None
 ) -> BuildRecipe:
     """`choice` is one of RECIPE_CHOICES."""
+    options = options or ChatOptions()
     if choice == "chat":
-        return _chat(processor, train_on, model_type)
-    if train_on != "assistant":
-        raise OptionError(f"train_on does not apply to the recipe {choice}; it is an option of chat.")
+        return _chat(processor, options, model_type)
+    if given := options.given():
+        raise OptionError(f"{given[0]} does not apply to the recipe {choice}; it is an option of chat.")
     return _FROM_TOKENIZER[choice](tokenizer_of(processor))
 
 
@@ -63,17 +64,19 @@ def compose(name: str, encoder: Encoder, vision: Vision, task: Task) -> BuildRec
     )
 
 
-def _chat(processor: Any, train_on: TrainOn, model_type: str | None) -> BuildRecipe:
+def _chat(processor: Any, options: ChatOptions, model_type: str | None) -> BuildRecipe:
     task = Supervised(pad_id=pad_id_of(tokenizer_of(processor)), model_type=model_type)
     if isinstance(processor, ByteTokenizer):
+        if given := list(options.template_settings()):
+            raise OptionError(f"{given[0]} does not apply to the model bytes, which has no chat template.")
         vision = QwenVl(
             image_id=byte_tokenizer.IMAGE,
             vision_start_id=byte_tokenizer.VISION_START,
             vision_end_id=byte_tokenizer.VISION_END,
         )
-        return compose(f"chat/{vision.name}", BytesEncoder(processor, train_on), vision, task)
+        return compose(f"chat/{vision.name}", BytesEncoder(processor, options.train_on), vision, task)
     if not has_images(processor):
-        return compose("chat", TemplateEncoder(processor, train_on), NoVision(), task)
+        return compose("chat", TemplateEncoder(processor, options), NoVision(), task)
 
     class_names = {cls.__name__ for cls in type(processor).__mro__}
     for family_class in FAMILIES:
@@ -81,12 +84,12 @@ def _chat(processor: Any, train_on: TrainOn, model_type: str | None) -> BuildRec
             continue
         if family := family_class.from_processor(processor):
             reserved = family_class.reserved_tokens(processor)
-            encoder = TemplateEncoder(processor, train_on, image_id=family.image_id, reserved=reserved)
+            encoder = TemplateEncoder(processor, options, image_id=family.image_id, reserved=reserved)
             return compose(f"chat/{family.name}", encoder, family, task)
 
-    if train_on == "all":
+    if options.train_on == "all":
         raise needs_lengths("train_on='all'")
-    stock_encoder = StockEncoder(processor, train_on)
+    stock_encoder = StockEncoder(processor, options)
     stock_vision = StockVision(
         processor=processor,
         is_building=True,
@@ -105,7 +108,11 @@ def _visualglm(tokenizer: Any) -> BuildRecipe:
 
 def _seq2seq(tokenizer: Any) -> BuildRecipe:
     encoder = Seq2SeqEncoder(tokenizer)
-    task = Seq2Seq(pad_id=pad_id_of(tokenizer), closing_tokens=encoder.count_closing_tokens())
+    task = Seq2Seq(
+        pad_id=pad_id_of(tokenizer),
+        closing_tokens=encoder.count_closing_tokens(),
+        added_stop=encoder.added_stop,
+    )
     return compose("seq2seq", encoder, NoVision(), task)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpucache.errors import ModelError
+from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.compose import make_recipe
 from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.processors import has_images, load_processor, tokenizer_of, with_overrides
@@ -50,6 +51,7 @@ def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, wh
     comparable = is_built_in(manifest.recipe) and kind == "chat" and is_whole_model
     if comparable:
         processor = with_overrides(processor, manifest.policies["processor_options"])
+        processor = ChatOptions.from_settings(manifest.settings).applied_to(processor)
     found = tokenizer_differences(manifest.tokenizer, processor, templated=comparable)
     if comparable and not found:
         found = _setting_differences(manifest, recipe, processor)
@@ -64,10 +66,12 @@ def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, wh
 
 
 def _setting_differences(manifest: Manifest, recipe: TrainingRecipe, processor: Any) -> list[str]:
-    theirs = make_recipe("chat", processor, manifest.settings["train_on"]).training
+    theirs = make_recipe("chat", processor, ChatOptions.from_settings(manifest.settings)).training
     # What counts is what this reader knows of the cache. A limit that the loader changed overrules the
     # processor's.
     ours = recipe.settings()
     overruled = {name for name in recipe.limits if ours.get(name) != manifest.settings.get(name)}
     given = {name: ours[name] if name in overruled else value for name, value in theirs.settings().items()}
+    # A stop that the cache lacks is no fault of the processor's. A rerun of the build finds it.
+    given["added_stop"] = ours.get("added_stop")
     return differences(ours, given, recipe.defaults())

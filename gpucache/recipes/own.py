@@ -1,6 +1,7 @@
 """Adapts a user's `Recipe` to the seams. Whatever it overrides is called."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,5 +109,5 @@ class _OwnEncoder(Encoder):
         self.processor = recipe.processor
         self.uses_template = recipe.name.startswith("chat")  # nothing else can tell
 
-    def encode(self, example: Example) -> Tokens:
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
         return self._recipe.encode(as_plain(example))

@@ -41,7 +41,7 @@ def _plain(vision: type[Vision]) -> Callable[[Mapping[str, Any]], Vision]:
     return partial(from_settings, vision)
 
 
-_CHAT_SETTINGS = ("train_on",)
+_CHAT_SETTINGS = ("train_on", "chat_template", "template_options", "added_stop")
 KINDS = {
     **{f"chat/{family.name}": Kind(_plain(family), Supervised, _CHAT_SETTINGS) for family in FAMILIES},
     "visualglm": Kind(_plain(VisualGlmVision), VisualGlmTask),

@@ -8,6 +8,13 @@ ImageRef = str | bytes  # a path or URL as the row gives it, or the encoded imag
 Fields = Mapping[str, Any]  # of values that JSON can hold
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Arguments of `apply_chat_template` that are no variables of the template, and would change what it returns.
+CALL_ARGUMENTS = frozenset(
+    {
+        "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages",
+        "return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenize",
+    }
+)  # fmt: skip
 _NO_FIELDS: Fields = {}
 _LEARNED_KEYS = frozenset({"tool_calls", "content", *REASONING_KEYS})
 

@@ -75,6 +75,7 @@ class PartRecords:
     sample_rows: list[int]  # the chunk's row that each sample comes from
     failures: list[Failure]
     token_ids: list[int]
+    notes: dict[str, int]
     shard: File | None
 
 
@@ -153,6 +154,7 @@ def _to_stored(part: Part) -> dict[str, Any]:
         "image_errors": [(failure.number, failure.kind, failure.detail) for failure in images.failures],
         "notes": images.notes,
         "token_ids": records.token_ids,
+        "record_notes": records.notes,
         "record_shard": records.shard and file_to_stored(records.shard),
         "image_shard": images.shard and file_to_stored(images.shard),
     }
@@ -177,6 +179,7 @@ def _from_stored(fields: Mapping[str, Any]) -> Part:
         sample_rows=fields["sample_rows"],
         failures=_failures(fields["row_errors"]),
         token_ids=fields["token_ids"],
+        notes=fields.get("record_notes", {}),
         shard=fields["record_shard"] and file_from_stored(fields["record_shard"]),
     )
     return Part(

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from gpucache import CachedDataset, DataError, GpuCachedLoader, ModelError, OptionError, StaleCacheError
+from gpucache import CachedDataset, GpuCachedLoader, ModelError, OptionError, StaleCacheError
 from tests.support import models
 from tests.support.data import build, rejections, save_picture
 from tests.support.stock import conversations, expected_text, stock_batch, supervised_text
@@ -75,14 +75,14 @@ REASONING = (
 )
 
 
-def test_a_template_that_rewrites_earlier_turns_gets_right_masks_or_a_refusal(tmp_path):
+def test_a_template_that_rewrites_earlier_turns_gets_right_masks(tmp_path):
     rows = [chat("a", "<think>hm</think>one", "b", "<think>ah</think>two"), chat("a", "b")]
     tokenizer = models.tokenizer(chat_template=REASONING)
     labels = CachedDataset(build(tmp_path, rows, model=tokenizer))[0]["labels"]
     assert supervised_text(tokenizer, labels) == "one<|im_end|>\n<think>ah</think>two<|im_end|>\n"
     counting = models.tokenizer(chat_template="{{ messages | length }}" + REASONING)
-    with pytest.raises(DataError, match="2 template rewrites turns"):
-        build(tmp_path, rows, out="refused", model=counting)
+    labels = CachedDataset(build(tmp_path, rows, out="counted", model=counting))[0]["labels"]
+    assert supervised_text(tokenizer, labels) == "one<|im_end|>\n<think>ah</think>two<|im_end|>\n"
 
 
 def test_rows_that_a_text_model_or_its_template_cannot_take_are_rejected(tmp_path):
@@ -169,7 +169,7 @@ def test_a_family_without_a_recipe_runs_its_stock_processor(tmp_path, capsys):
         stock = stock_batch(processor, own, tmp_path, multiple=None)
         torch.testing.assert_close({**batch, "labels": None}, {**stock, "labels": None}, rtol=0, atol=0)
         assert [supervised_text(processor.tokenizer, row) for row in batch["labels"]] == [
-            expected_text(row, " ", " ") for row in own
+            expected_text(row, " ", "<|im_end|>") for row in own
         ]
     for option in [
         {"max_length": 99},

@@ -18,7 +18,11 @@ SETTINGS = [(family, {}) for family in FAMILIES] + [
     ("smolvlm", {"size": {"longest_edge": 100}, "resample": 2}),
     ("llava", {"size": {"shortest_edge": 70}, "do_normalize": False}),
 ]
-ANSWER_FRAMES = {"qwe": ("", "<|im_end|>\n"), "smo": (" ", "<end_of_utterance>\n"), "lla": (" ", " ")}
+ANSWER_FRAMES = {
+    "qwe": ("", "<|im_end|>\n"),
+    "smo": (" ", "<end_of_utterance>\n"),
+    "lla": (" ", "<|im_end|>"),
+}
 
 
 def image_errors(ours, theirs, processor):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpucache import GpuCachedLoader, ModelError
+from gpucache import GpuCachedLoader, ModelError, StaleCacheError
 from gpucache._versions import transformers_version
 from gpucache.builder.workers.worker import Worker
 from gpucache.cli import main
@@ -30,13 +30,35 @@ from tests.support.release import (
 )
 
 BYTES_KINDS = [name for name, kind in KINDS.items() if kind.build["model"] == "bytes"]
+# Their template ends an answer with nothing, so they taught a model that never stops.
+WRONG_KINDS = ["llava", "slow-path"]
+
+
+def usable(kind):
+    if kind not in BYTES_KINDS and transformers_version() < (5, 3):
+        pytest.skip("its model was saved by a newer transformers")
+    return kind
 
 
 @pytest.fixture(params=KINDS)
 def name(request):
-    if request.param not in BYTES_KINDS and transformers_version() < (5, 3):
-        pytest.skip("its model was saved by a newer transformers")
-    return request.param
+    return usable(request.param)
+
+
+@pytest.fixture(params=[kind for kind in KINDS if kind not in WRONG_KINDS])
+def right(request):
+    return usable(request.param)
+
+
+@pytest.mark.parametrize("kind", WRONG_KINDS)
+@pytest.mark.parametrize("more", [{}, {"rows": None}], ids=["same rows", "more rows"])
+def test_a_cache_that_lacks_its_stops_is_stale(release, kind, more):
+    release("caches")
+    before = manifest_of(f"caches/{usable(kind)}")
+    with pytest.raises(StaleCacheError, match=r"added_stop.*--overwrite"):
+        build_kind(kind, **more)
+    assert manifest_of(f"caches/{kind}") == before
+    assert manifest_of(build_kind(kind, overwrite=True))["tokens"] > before["tokens"]
 
 
 @pytest.fixture
@@ -89,10 +111,10 @@ def test_every_command_reads_a_cache(release, name):
         assert main([*command, f"caches/{name}"]) == 0
 
 
-def test_a_cache_is_found_up_to_date(release, name, rows_built, capsys):
+def test_a_cache_is_found_up_to_date(release, right, rows_built, capsys):
     release("caches")
-    before = manifest_of(f"caches/{name}")
-    after = manifest_of(build_kind(name))  # the files have moved, so this compares their content
+    before = manifest_of(f"caches/{right}")
+    after = manifest_of(build_kind(right))  # the files have moved, so this compares their content
     assert rows_built == []
     for key in (
         "identity",
@@ -104,7 +126,7 @@ def test_a_cache_is_found_up_to_date(release, name, rows_built, capsys):
         "safe_length",
     ):
         assert after[key] == before[key], key
-    build_kind(name, quiet=False)
+    build_kind(right, quiet=False)
     assert "up to date" in capsys.readouterr().out
 
 
@@ -114,18 +136,18 @@ def test_a_cache_whose_source_has_not_moved_is_up_to_date_at_once(release, capsy
     assert "up to date" in capsys.readouterr().out
 
 
-def test_a_cache_can_be_extended(release, name, rows_built):
+def test_a_cache_can_be_extended(release, right, rows_built):
     recorded = release("caches")
-    cache = build_kind(name, rows=None)
+    cache = build_kind(right, rows=None)
     assert rows_built == [3]
-    ours = run_loader(cache, **model_options(name), **KINDS[name].loaders[0])
-    assert_same_run(ours, recorded[f"{name}, extended"])
+    ours = run_loader(cache, **model_options(right), **KINDS[right].loaders[0])
+    assert_same_run(ours, recorded[f"{right}, extended"])
 
 
-def test_a_new_build_of_the_same_data_is_the_same_cache(release, name):
+def test_a_new_build_of_the_same_data_is_the_same_cache(release, right):
     """So a position that was saved with the old one resumes with it."""
     release("caches")
-    old, new = manifest_of(f"caches/{name}"), manifest_of(build_kind(name, out="new"))
+    old, new = manifest_of(f"caches/{right}"), manifest_of(build_kind(right, out="new"))
     for key in (
         "identity",
         "recipe",

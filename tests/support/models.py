@@ -38,7 +38,9 @@ CHATML = template(
     "<|im_end|>\n",
     "<|im_start|>assistant\n",
 )
-VICUNA = template("", "{{ m.role | upper + ': ' }}", "<image>\n", " ", "ASSISTANT:")
+# LLaVA-1.5's, which ends an answer with nothing, and the same with an end token.
+ENDLESS_VICUNA = template("", "{{ m.role | upper + ': ' }}", "<image>\n", " ", "ASSISTANT:")
+VICUNA = ENDLESS_VICUNA.replace("{{ ' ' }}", "{{ eos_token if m.role == 'assistant' else ' ' }}")
 SMOL = template(
     "<|im_start|>", "{{ m.role | capitalize + ': ' }}", "<image>", "<end_of_utterance>\n", "Assistant:"
 )

@@ -125,6 +125,7 @@ class Assembly:
             self.record_shards.append(records.shard)
         self.tokens += int(samples["length"].sum(dtype=np.int64))
         self.token_ids.update(records.token_ids)
+        self.notes.update(records.notes)
 
 
 def _owners(counts: Ints) -> Ints:

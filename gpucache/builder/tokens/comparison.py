@@ -16,6 +16,7 @@ from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.recipes.expansion import expand_one
 from gpucache.recipes.geometry import Pixels
+from gpucache.recipes.processors import tokenizer_of
 from gpucache.recipes.tokens import Segment, Tokens
 from gpucache.recipes.visions.protocol import Vision
 from gpucache.sources.example import Example
@@ -44,7 +45,7 @@ def difference_from_stock(
         return None
 
     theirs = _stock_batch(template, example, pictures, has_pixels=vision.pixels is not None)
-    ours = _our_batch(recipe, segment, images)
+    ours = _our_batch(recipe, _without_added_stops(segment, theirs["input_ids"][0], template), images)
     if missing := sorted(theirs.keys() - ours.keys() - {"token_type_ids"}):
         return f"its batch also has {missing}"
     if fault := _id_difference(ours["input_ids"][0].tolist(), theirs["input_ids"][0].tolist()):
@@ -53,6 +54,16 @@ def difference_from_stock(
         if fault := _array_difference(key, ours[key], theirs[key], vision.pixels, tolerance):
             return fault
     return None
+
+
+def _without_added_stops(segment: Segment, stock_ids: NDArray[Any], template: TemplateEncoder) -> Segment:
+    """The one way in which our tokens may differ from the stock ones."""
+    eos_id, theirs = tokenizer_of(template.processor).eos_token_id, stock_ids.tolist()
+    kept: list[int] = []
+    for place, token in enumerate(segment.ids.tolist()):
+        if token != eos_id or theirs[len(kept) : len(kept) + 1] == [eos_id]:
+            kept.append(place)
+    return segment._replace(ids=segment.ids[kept], labels=segment.labels[kept])
 
 
 def _id_difference(ours: list[int], theirs: list[int]) -> str | None:
@@ -79,11 +90,9 @@ def _array_difference(
 def _stock_batch(
     template: TemplateEncoder, example: Example, pictures: Sequence[Image.Image], *, has_pixels: bool
 ) -> Arrays:
-    processor, messages = template.processor, template.messages(example.turns)
+    processor, text = template.processor, template.renderer.render(example.turns, example.variables)
     if not has_pixels:
-        ids = processor.apply_chat_template(messages, return_dict=True)["input_ids"]
-        return {"input_ids": np.array([ids])}
-    text = processor.apply_chat_template(messages, tokenize=False)
+        return {"input_ids": np.array([processor(text, add_special_tokens=False)["input_ids"]])}
     batch = _with_pillow_backend(processor)(
         text=[text],
         images=[list(pictures)] if pictures else None,

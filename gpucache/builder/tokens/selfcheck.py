@@ -1,6 +1,7 @@
 """Runs the stock processor on a few rows, and stops the build if its tokens or pixels are not ours."""
 
 import io
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ def check_first_chunk(job: Job, chunk: Chunk) -> None:
     if template is None:
         return
     for case in (*_rows(job, chunk, template), *_probes(job)):
-        records = encode(job.recipe, case.example)
+        records = encode(job.recipe, case.example, Counter())
         if isinstance(records, RowError):
             continue
         ((tokens, _),) = records
@@ -59,11 +60,11 @@ def _require_an_encodable_row(job: Job, chunk: Chunk) -> None:
     """Otherwise a wrong recipe would be found out only after every image had been read."""
     if len(chunk) < _ROWS_BEFORE_GIVING_UP or job.max_rejected >= 1:
         return
-    if all(isinstance(encode(job.recipe, example), RowError) for example in chunk.examples):
+    if all(isinstance(encode(job.recipe, example, Counter()), RowError) for example in chunk.examples):
         source, row = origin_of(chunk.origins, 0)
         raise DataError(
             f"All of the first {len(chunk)} rows are rejected (--max-rejected 1 goes on regardless). "
-            f"{source}, row {row}: {encode(job.recipe, chunk.examples[0])}."
+            f"{source}, row {row}: {encode(job.recipe, chunk.examples[0], Counter())}."
         )
 
 
@@ -71,7 +72,7 @@ def _rows(job: Job, chunk: Chunk, template: TemplateEncoder) -> Iterator[_Case]:
     """The first rows that differ in their turns or in how many images they have."""
     shapes = set()
     for row, (example, image_numbers) in enumerate(zip(chunk.examples, chunk.image_numbers, strict=True)):
-        if isinstance(example, RowError) or template.has_reserved(example):
+        if isinstance(example, RowError) or template.media_text.is_in(example):
             continue
         shape = len(example.turns), len(image_numbers)
         if shape in shapes or len(image_numbers) > _MOST_IMAGES_CHECKED:

@@ -1,6 +1,7 @@
 """Tokenises a chunk's examples, and writes them to a shard of records."""
 
 import contextlib
+from collections import Counter
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
 from gpucache.errors import RowError
 from gpucache.recipes.composed import BuildRecipe
+from gpucache.recipes.encoders.turns import require_plain
 from gpucache.recipes.tasks.protocol import Turns
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
@@ -21,10 +23,11 @@ from gpucache.store.shard_writer import ShardWriter
 def write_records(job: Job, chunk: Chunk) -> PartRecords:
     failures, sample_rows = [], []
     columns = _IndexColumns()
+    notes = Counter[str]()
     occurs = np.zeros(0, bool)  # by token ID
     with contextlib.closing(ShardWriter(job.out, "records", pack=True)) as shard:
         for row, example in enumerate(chunk.examples):
-            records = encode(job.recipe, example)
+            records = encode(job.recipe, example, notes)
             if isinstance(records, RowError):
                 failures.append(Failure(row, records.kind, records.detail))
                 continue
@@ -48,16 +51,21 @@ def write_records(job: Job, chunk: Chunk) -> PartRecords:
         sample_rows=sample_rows,
         failures=failures,
         token_ids=np.flatnonzero(occurs).tolist(),
+        notes=dict(notes),
         shard=sealed,
     )
 
 
-def encode(recipe: BuildRecipe, example: Example | RowError) -> list[tuple[Tokens, Turns]] | RowError:
+def encode(
+    recipe: BuildRecipe, example: Example | RowError, notes: Counter[str]
+) -> list[tuple[Tokens, Turns]] | RowError:
     """What to store of a row, or why it is rejected."""
     if isinstance(example, RowError):
         return example
     try:
-        tokens = recipe.encoder.encode(example)
+        if not recipe.encoder.takes_details:
+            require_plain(example, notes)
+        tokens = recipe.encoder.encode(example, notes)
         tokens = tokens._replace(ids=np.array(tokens.ids, np.uint32))
         if len(tokens.slots) != len(example.images):
             detail = f"the recipe gave {len(tokens.slots)} slots for {len(example.images)} images"

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ class ConversationEncoder(Encoder):
     def settings(self) -> Settings:
         return _CHAT_SETTINGS
 
-    def encode(self, example: Example) -> Tokens:
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
         vision = self._vision
         if example.images and vision is None:
             raise unexpected_image()
@@ -72,7 +73,7 @@ class DocumentEncoder(Encoder):
     def settings(self) -> Settings:
         return _CHAT_SETTINGS
 
-    def encode(self, example: Example) -> Tokens:
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
         if example.images:
             raise unexpected_image()
         examples = {"_prompt": [[{"content": Aligned.from_example(example).document}]]}
@@ -91,7 +92,7 @@ class JoinedDocumentEncoder(Encoder):
     def settings(self) -> Settings:
         return {"eos_id": self.processor.eos_token_id, "end": self._end}
 
-    def encode(self, example: Example) -> Tokens:
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
         ids = self.processor.encode(
             Aligned.from_example(example).document + self._end, add_special_tokens=False
         )

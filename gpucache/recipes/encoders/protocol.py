@@ -1,5 +1,6 @@
 """The Encoder seam."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gpucache.recipes.tokens import Tokens
@@ -24,6 +25,8 @@ class Encoder(Protocol):
     # Raise it when the same example comes to give other tokens. Caches of another version are then stale.
     version: int = FIRST_ENCODER_VERSION
     uses_template: bool = False  # whether another chat template makes a cache stale
+    takes_details: bool = False  # tools, calls, reasoning and exempt turns. If not, it never gets them
+    stays_text: tuple[str, ...] = ()  # special tokens that it spells out where a row has them
 
     def settings(self) -> Settings:
         """What else decides the tokens."""
@@ -33,5 +36,5 @@ class Encoder(Protocol):
         """None if it calls the tokenizer just as the stock code does, so that there is nothing to compare."""
         return None
 
-    def encode(self, example: Example) -> Tokens:
-        """Raise RowError to reject the row."""
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
+        """Raise RowError to reject the row. `notes` are counts for the build's summary."""

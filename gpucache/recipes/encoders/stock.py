@@ -1,11 +1,13 @@
 """Chats for a processor that has no family of ours, and so runs on every batch."""
 
+from collections import Counter
 from typing import Any
 
 from gpucache.errors import RowError
+from gpucache.recipes.chat.answers import Answer
+from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.encoders.protocol import Encoder
-from gpucache.recipes.encoders.template import TemplateEncoder
-from gpucache.recipes.encoders.turns import TrainOn
+from gpucache.recipes.encoders.template import Chat, TemplateEncoder, token_spans
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example, Turn
 from gpucache.store.settings import Settings
@@ -17,12 +19,13 @@ class StockEncoder(Encoder):
     """Keeps the rendered text for the processor. The tokens serve to find the answers in what it returns."""
 
     uses_template = True
+    takes_details = True
 
-    def __init__(self, processor: Any, train_on: TrainOn) -> None:
+    def __init__(self, processor: Any, options: ChatOptions) -> None:
         reserved = [str(token) for name in _MEDIA_TOKENS if (token := getattr(processor, name, None))]
-        self.processor = processor
-        self._template = TemplateEncoder(processor, train_on, reserved=reserved)
-        self.dummy_prompt = self._template.render([Turn("user", (None, "."))])
+        self._template = TemplateEncoder(processor, options, reserved=reserved)
+        self.processor = self._template.processor
+        self.dummy_prompt = self._template.renderer.render([Turn("user", (None, "."))], {})
         self.adds_special_tokens = self._template.adds_special_tokens(self.dummy_prompt)
 
     def settings(self) -> Settings:
@@ -31,11 +34,30 @@ class StockEncoder(Encoder):
     def template(self) -> TemplateEncoder:
         return self._template
 
-    def encode(self, example: Example) -> Tokens:
-        if self._template.has_reserved(example):
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
+        if self._template.media_text.is_in(example):
             raise RowError(
-                "reserved token", "the stock processor would take text for an image; remove the token"
+                "reserved token", "the stock processor would take its text for an image; reword the text"
             )
-        tokens = self._template.encode(example)
+        chat = self._template.chat(example, notes)
+        if chat.missing_stops:
+            chat = self._with_stops_in_text(chat)
+        spans = [chat.answers[turn] for turn in chat.supervised]
         # These slots are never expanded: they only tie the images to the sample.
-        return tokens._replace(slots=[0] * len(example.images), prompt=self._template.render(example.turns))
+        return Tokens(chat.ids, spans, slots=[0] * len(example.images), prompt=chat.text)
+
+    def _with_stops_in_text(self, chat: Chat) -> Chat:
+        """The processor tokenises the text again, so the stops must be in it."""
+        stop, missing = str(self.processor.tokenizer.eos_token), set(chat.missing_stops)
+        text, answers = "", []
+        copied = 0
+        for turn, (first, after_last) in chat.answers.items():
+            start, end = chat.offsets[first][0], chat.offsets[after_last - 1][1]
+            new_start = len(text) + start - copied
+            text += chat.text[copied:end] + (stop if after_last in missing else "")
+            copied = end
+            answers.append(Answer(turn, new_start, len(text), len(text), has_stop=True))
+        text += chat.text[copied:]
+        ids, offsets = self._template.tokenise(text)
+        spans = dict(zip(chat.answers, token_spans(answers, offsets), strict=True))
+        return Chat(text, ids, offsets, spans, chat.supervised, missing_stops=[])

@@ -1,178 +1,254 @@
-"""Applies a model's own chat template, and finds the assistant's tokens in the result."""
+"""Tokenises what a model's own chat template writes, and supervises the assistant's tokens in it."""
 
 import bisect
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpucache._versions import require_transformers
 from gpucache.errors import ModelError, RowError
+from gpucache.recipes.chat import audit, probes
+from gpucache.recipes.chat.answers import Answer, AnswerFinder
+from gpucache.recipes.chat.frames import Frames
+from gpucache.recipes.chat.media_text import MediaText
+from gpucache.recipes.chat.options import ChatOptions
+from gpucache.recipes.chat.places import PlaceFinder
+from gpucache.recipes.chat.renderer import Renderer
 from gpucache.recipes.encoders.protocol import Encoder
-from gpucache.recipes.encoders.turns import TrainOn, supervised_turns, without_slots
+from gpucache.recipes.encoders.turns import ADDED_STOP_NOTE, all_but, supervised_turns, without_slots
 from gpucache.recipes.processors import has_images, tokenizer_of
 from gpucache.recipes.tokens import Span, Tokens
 from gpucache.recipes.visions.protocol import unexpected_image
-from gpucache.sources.example import Example, Turn
+from gpucache.sources.example import Example
 from gpucache.store.settings import Settings
 
-_STAND_IN = "\uf8fe"  # a private-use character
+_TAG = re.compile(r"[<\[].*[>\]]")
+_STOP_WITHIN = 3  # tokens of an answer's end, because white space may follow it
+
+
+class Chat(NamedTuple):
+    """A conversation as the stock call tokenises it."""
+
+    text: str
+    ids: list[int]
+    offsets: list[Span]
+    answers: dict[int, Span]  # the tokens of each assistant turn, by its number
+    supervised: list[int]  # the numbers of turns
+    missing_stops: list[int]  # the places in `ids` where the end token is to go, in order
 
 
 class TemplateEncoder(Encoder):
     """`reserved` are the model's media tokens: in a user's text they stay text."""
 
     uses_template = True
+    takes_details = True
 
     def __init__(
-        self, processor: Any, train_on: TrainOn, *, image_id: int | None = None, reserved: Sequence[str] = ()
+        self,
+        processor: Any,
+        options: ChatOptions,
+        *,
+        image_id: int | None = None,
+        reserved: Sequence[str] = (),
     ) -> None:
         require_transformers("The recipe chat", ModelError)
-        self.processor = processor
-        self._tokenizer = tokenizer_of(processor)
+        self.processor = processor = options.applied_to(processor)
+        self.options = options
+        self.stays_text = tuple(reserved)
+        self._tokenizer = tokenizer = tokenizer_of(processor)
         self._takes_images = has_images(processor)
-        self._train_on = train_on
         self._image_id = image_id
-        self._reserved = re.compile("|".join(map(re.escape, reserved))) if reserved else None
-        name = type(processor).__name__
-        if not getattr(processor, "chat_template", None):
+        self._bos = tokenizer.bos_token
+        self._eos_id = tokenizer.eos_token_id
+
+        self.renderer = _working_renderer(processor, options)
+        self.media_text = MediaText(tokenizer, self.renderer, reserved)
+        control_tokens = _control_tokens(tokenizer)
+        self._control_ids = frozenset(control_tokens.values())
+        self._frames = Frames(self.renderer, control_tokens)
+        self._places = PlaceFinder(self.renderer)
+        self._answers = AnswerFinder(self.renderer, self._frames)
+        self._role_stop = self._frames.stops_at_next_role()
+        if self._eos_id is None and not self._frames.writes_last_stop:
             raise ModelError(
-                f"{name} has no chat template. Use an instruction-tuned checkpoint, set its chat_template, "
-                "or choose another --recipe."
+                "The chat template ends an answer with no token that could stop generation, and the "
+                "tokenizer has no eos_token to add. Set one, or give another --chat-template."
             )
-        if not getattr(self._tokenizer, "is_fast", False):
-            raise ModelError(f"{name} cannot map tokens to characters. Load it with use_fast=True.")
-        probe = self.render([Turn("user", ("?",)), Turn("assistant", (_STAND_IN,))])
-        _, _, self._closing = probe.rpartition(_STAND_IN)
 
     def settings(self) -> Settings:
-        return {"train_on": self._train_on}
+        if self._frames.writes_last_stop:
+            return self.options.settings()
+        return {**self.options.settings(), "added_stop": self._eos_id}
 
     def template(self) -> "TemplateEncoder":
         return self
 
-    def encode(self, example: Example) -> Tokens:
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
+        chat = self.chat(example, notes)
+        ids, answers = chat.ids, chat.answers
+        if chat.missing_stops:
+            ids, answers = _with_stops(chat, self._eos_id)
+        slots = []
+        if self._image_id is not None:
+            slots = [place for place, token in enumerate(ids) if token == self._image_id]
+            if len(slots) != len(example.images):
+                detail = f"the chat template wrote {len(slots)} image tokens for {len(example.images)} images"
+                raise RowError("marker mismatch", f"{detail}; put images in user turns")
+        if self.options.train_on == "all":
+            spans = all_but([span for turn, span in answers.items() if turn not in chat.supervised], len(ids))
+        else:
+            spans = [answers[turn] for turn in chat.supervised]
+        return Tokens(ids, without_slots(spans, slots), slots)
+
+    def chat(self, example: Example, notes: Counter[str]) -> Chat:
         if example.images and not self._takes_images:
             raise unexpected_image()
-        text = self.render(example.turns)
-        answers = [
-            self._answer(example.turns, turn, text) for turn in supervised_turns(example, self._train_on)
+        wanted = supervised_turns(example, self.options.train_on)
+        if wanted[0] == 0:
+            detail = 'the conversation opens with the assistant; give that turn "weight": 0'
+            raise RowError("no prompt", detail)
+        text = self.renderer.render(example.turns, example.variables)
+        answers = self._find_answers(example, text, notes)
+        supervised = [turn for turn in wanted if not _is_emptied(example, answers[turn], text, notes)]
+        if not supervised:
+            detail = "it writes no tool calls, and the row has no other answer; give another --chat-template"
+            raise RowError("refused by the chat template", detail)
+
+        ids, offsets = self.tokenise(text)
+        if self.stays_text and self.media_text.is_in(example):
+            ids, offsets = self.media_text.respell(example, text, ids, offsets)
+        spans = dict(zip(answers, token_spans(list(answers.values()), offsets), strict=True))
+        missing_stops = [
+            spans[turn][1]
+            for turn, answer in answers.items()
+            if not answer.has_stop and ids[spans[turn][1] - 1] != self._eos_id
         ]
+        chat = Chat(text, ids, offsets, spans, supervised, missing_stops)
+        self._audit(example, chat, notes)
+        return chat
+
+    def tokenise(self, text: str) -> tuple[list[int], list[Span]]:
         encoding = self._tokenizer(
             text,
             add_special_tokens=self.adds_special_tokens(text),
             return_offsets_mapping=True,
             verbose=False,
         )
-        ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
-        if self.has_reserved(example):
-            ids, offsets = self._respell(example, text, ids, offsets)
-        slots = [place for place, token in enumerate(ids) if token == self._image_id]
-        if self._image_id is not None and len(slots) != len(example.images):
-            detail = f"the chat template wrote {len(slots)} image tokens for {len(example.images)} images"
-            raise RowError("marker mismatch", f"{detail}; put images in user turns")
-        spans = [(0, len(ids))] if self._train_on == "all" else _token_spans(answers, offsets)
-        return Tokens(ids, without_slots(spans, slots), slots)
-
-    def messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
-        if not self._takes_images:
-            return [{"role": turn.role, "content": turn.text} for turn in turns]
-        return [
-            {"role": turn.role, "content": [_typed_part(part) for part in turn.parts or ("",)]}
-            for turn in turns
-        ]
-
-    def render(self, turns: Sequence[Turn], *, prompting: bool = False) -> str:
-        from jinja2 import TemplateError
-
-        messages = self.messages(turns)
-        try:
-            text = self.processor.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompting
-            )
-        except TemplateError as error:
-            raise RowError("refused by the chat template", f"{error}; change the row to suit it") from None
-        return str(text)
+        return encoding["input_ids"], encoding["offset_mapping"]
 
     def adds_special_tokens(self, text: str) -> bool:
         """As in `apply_chat_template`: processors add them unless the template did, tokenizers never."""
-        bos = self._tokenizer.bos_token
-        return self._takes_images and not (bos and text.startswith(bos))
+        return self._takes_images and not (self._bos and text.startswith(self._bos))
 
-    def has_reserved(self, example: Example) -> bool:
-        return bool(self._reserved and any(self._reserved.search(turn.text) for turn in example.turns))
+    def _find_answers(self, example: Example, text: str, notes: Counter[str]) -> dict[int, Answer]:
+        places = self._places.find(example, text)
+        for number, turn in enumerate(example.turns):
+            if number in places.ends or turn.role == "assistant":
+                continue
+            is_placeable = turn.text.strip() and "content" not in turn.fields
+            if is_placeable or (turn.role == "tool" and not self._frames.writes_results):
+                audit.count_lost_turn(turn, notes)
+        return {answer.turn: answer for answer in self._answers.find(example, text, places)}
 
-    def _answer(self, turns: Sequence[Turn], number: int, text: str) -> Span:
-        """The characters that the model must produce after the generation prompt."""
-        if number == 0:
-            raise RowError("no prompt", "the conversation opens with the assistant; put a user turn first")
-        before = self.render(turns[:number], prompting=True)
-        through = text if number == len(turns) - 1 else self.render(turns[: number + 1])
-        if text.startswith(before):
-            if text.startswith(through) and len(through) > len(before):
-                return len(before), len(through)
-            # Reasoning templates write a past answer differently from the last one, but close both alike.
-            closing = self._closing.strip()
-            end = text.find(self._closing, len(before))
-            if closing and closing not in turns[number].text and end > len(before):
-                return len(before), end + len(self._closing)
-        raise RowError(
-            "template rewrites turns",
-            "the answer cannot be located; use --train-on last, or another template",
-        )
+    def _audit(self, example: Example, chat: Chat, notes: Counter[str]) -> None:
+        labelled = _labelled(chat)
+        fault = audit.fault_in_labels(example.turns, labelled)
+        for turn in chat.supervised:
+            start, end = chat.answers[turn]
+            last_tokens = chat.ids[max(start, end - _STOP_WITHIN) : end]
+            if self._control_ids.isdisjoint(last_tokens) and end not in chat.missing_stops:
+                fault = fault or f"the answer in turn {turn + 1} has no stop token"
+        if fault:
+            raise RowError("template rewrites turns", f"{fault}; give another --chat-template")
 
-    def _respell(
-        self, example: Example, text: str, ids: list[int], offsets: list[Span]
-    ) -> tuple[list[int], list[Span]]:
-        """Replace each media token that came from the example's text with ordinary tokens.
-
-        Those are the ones that vanish when the example is rendered with its media tokens blanked out.
-        """
-        reserved = self._reserved
-        assert reserved is not None
-
-        def blank(part: str | None) -> str | None:
-            return part and reserved.sub(lambda match: _STAND_IN * len(match[0]), part)
-
-        blanked = self.render([Turn(turn.role, tuple(map(blank, turn.parts))) for turn in example.turns])
-        if len(blanked) != len(text):
-            raise RowError(
-                "reserved token", "the template treats a media token in the text specially; remove it"
+        audit.count_losses(example, labelled, notes)
+        if chat.missing_stops:
+            notes[ADDED_STOP_NOTE.format(self._tokenizer.eos_token)] += len(chat.missing_stops)
+        if self._role_stop and len(chat.supervised) > 1:
+            note = (
+                f"rows where the next turn's {self._role_stop} ends an answer: generation must stop at it too"
             )
-        new_ids, new_offsets = [], []
-        for token, (start, end) in zip(ids, offsets, strict=True):
-            literal = text[start:end]
-            from_example = blanked[start:end] != literal and reserved.search(literal)
-            for new_token in self._spell(literal, token) if from_example else [token]:
-                new_ids.append(new_token)
-                new_offsets.append((start, end))
-        return new_ids, new_offsets
-
-    def _spell(self, literal: str, token: int) -> list[int]:
-        encode = self._tokenizer.encode
-        ids: list[int] = encode(literal, add_special_tokens=False, split_special_tokens=True)
-        if token in ids:  # an added token that is not marked special, which only cutting it in two can hide
-            ids = encode(literal[:2], add_special_tokens=False) + encode(
-                literal[2:], add_special_tokens=False
-            )
-        return ids
+            notes[note] += 1
 
 
-def _typed_part(part: str | None) -> dict[str, str]:
-    return {"type": "image"} if part is None else {"type": "text", "text": part}
-
-
-def _token_spans(answers: Sequence[Span], offsets: Sequence[Span]) -> list[Span]:
+def token_spans(answers: Sequence[Answer], offsets: Sequence[Span]) -> list[Span]:
     """The tokens that overlap each answer, so that one merged across a turn's edge is supervised."""
     # A running maximum, because tokens that the tokenizer adds have no place in the text.
     token_ends = list(itertools.accumulate((end for _, end in offsets), max))
     spans: list[Span] = []
     previous_end = 0
-    for start, end in answers:
-        first = max(bisect.bisect_right(token_ends, start), previous_end)
-        after_last = bisect.bisect_right(token_ends, end)
-        while after_last < len(offsets) and 0 < offsets[after_last][0] < end:
+    for answer in answers:
+        first = max(bisect.bisect_right(token_ends, answer.start), previous_end)
+        after_last = bisect.bisect_right(token_ends, answer.end)
+        # Where a stop is to be added, white space that has merged with the next turn's text stays outside.
+        must_cover = answer.end if answer.has_stop else answer.text_end
+        while after_last < len(offsets) and 0 < offsets[after_last][0] < must_cover:
             after_last += 1
         spans.append((first, after_last))
         previous_end = after_last
     return spans
+
+
+def _working_renderer(processor: Any, options: ChatOptions) -> Renderer:
+    name = type(processor).__name__
+    if not getattr(processor, "chat_template", None):
+        raise ModelError(
+            f"{name} has no chat template. Use an instruction-tuned checkpoint, or give a --chat-template."
+        )
+    if not getattr(tokenizer_of(processor), "is_fast", False):
+        raise ModelError(f"{name} cannot map tokens to characters. Load it with use_fast=True.")
+    renderer = Renderer(processor, options.template_options)
+    exchange = [probes.USER, probes.ANSWER]
+    if probes.ANSWER.text not in renderer.probe(exchange):
+        try:
+            renderer.render(exchange, {})
+            fault = "it leaves the answer out"
+        except RowError as error:
+            fault, _, _ = error.detail.rpartition(";")
+        raise ModelError(
+            f"The chat template cannot write a question and its answer: {fault}. "
+            "Give another --chat-template."
+        )
+    return renderer
+
+
+def _control_tokens(tokenizer: Any) -> dict[str, int]:
+    """Those that could stop generation: the special ones, and added ones that look like a tag."""
+    return {
+        token.content: token_id
+        for token_id, token in tokenizer.added_tokens_decoder.items()
+        if token.content.strip() and (token.special or _TAG.fullmatch(token.content))
+    }
+
+
+def _is_emptied(example: Example, answer: Answer, text: str, notes: Counter[str]) -> bool:
+    """Supervising a call that the template has left out would teach the model to say nothing."""
+    turn = example.turns[answer.turn]
+    return bool(turn.tool_calls) and audit.count_lost_calls(turn, text[answer.start : answer.end], notes)
+
+
+def _labelled(chat: Chat) -> audit.Labelled:
+    answers, contexts = [], []
+    previous_end = 0
+    for turn in chat.supervised:
+        first, after_last = chat.answers[turn]
+        start = chat.offsets[first][0] if first < after_last else previous_end
+        end = max((end for _, end in chat.offsets[first:after_last][-_STOP_WITHIN:]), default=start)
+        contexts.append(chat.text[previous_end:start])
+        answers.append(chat.text[start:end])
+        previous_end = end
+    return audit.Labelled(chat.supervised, answers, [*contexts, chat.text[previous_end:]])
+
+
+def _with_stops(chat: Chat, eos_id: int) -> tuple[list[int], dict[int, Span]]:
+    ids: list[int] = []
+    for start, end in itertools.pairwise([0, *chat.missing_stops]):
+        ids += [*chat.ids[start:end], eos_id]
+    ids += chat.ids[chat.missing_stops[-1] :]
+
+    def moved(place: int) -> int:
+        return place + bisect.bisect_right(chat.missing_stops, place)
+
+    return ids, {turn: (moved(start), moved(end)) for turn, (start, end) in chat.answers.items()}

@@ -1,5 +1,6 @@
 """Documents for pretraining."""
 
+from collections import Counter
 from typing import Any
 
 from gpucache.errors import ModelError, RowError
@@ -23,7 +24,7 @@ class TextEncoder(Encoder):
     def settings(self) -> Settings:
         return {"eos_id": self._eos_id}
 
-    def encode(self, example: Example) -> Tokens:
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
         if example.schema != "text":
             raise RowError("not a document", "the recipe text takes only a text column; use --recipe chat")
         ids = self.processor.encode(example.turns[0].text, add_special_tokens=False)

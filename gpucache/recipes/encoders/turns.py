@@ -1,5 +1,7 @@
 """Which of an example's turns and tokens are supervised."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
@@ -9,12 +11,34 @@ from gpucache.sources.example import Example
 
 TrainOn = Literal["assistant", "last", "all"]
 
+ADDED_STOP_NOTE = "answers were given the stop token {}, because the template or the tokenizer writes none"
+
 
 def supervised_turns(example: Example, train_on: TrainOn) -> list[int]:
-    answers = [number for number, turn in enumerate(example.turns) if turn.role == "assistant"]
+    turns = enumerate(example.turns)
+    answers = [number for number, turn in turns if turn.role == "assistant" and not turn.exempt]
     if not answers:
-        raise RowError("nothing to learn from", "there is no assistant turn; for documents use --recipe text")
+        detail = (
+            "it is a document, with no question or image; add those, or for pretraining use --recipe text"
+        )
+        raise RowError("nothing to learn from", detail)
     return answers[-1:] if train_on == "last" else answers
+
+
+def require_plain(example: Example, notes: Counter[str]) -> None:
+    """For an encoder that knows only roles, texts and images."""
+    if example.variables or any(turn.exempt or turn.tool_calls for turn in example.turns):
+        detail = "this recipe takes no tools, tool calls or turns that are exempt from the loss"
+        raise RowError("unsupported field", f"{detail}; use --recipe chat")
+    for turn in example.turns:
+        if turn.reasoning:
+            notes["turns whose reasoning this recipe leaves out; --recipe chat takes it"] += 1
+
+
+def all_but(spans: Sequence[Span], length: int) -> list[Span]:
+    """What lies before, between and after these spans."""
+    edges = [0, *itertools.chain.from_iterable(spans), length]
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def single_exchange(example: Example, recipe: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """VisualGLM-6B: one picture, a prompt and an answer."""
 
+from collections import Counter
 from typing import Any
 
 from gpucache.errors import ModelError, RowError
@@ -22,7 +23,7 @@ class VisualGlmEncoder(Encoder):
         self._opening = self._encode_text("<img>")
         self.tokens_before_image = len(self._opening)
 
-    def encode(self, example: Example) -> Tokens:
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
         if len(example.images) != 1:
             raise RowError("not one image", f"visualglm cannot take {len(example.images)}; use --recipe chat")
         prompt, answer = single_exchange(example, "visualglm")

@@ -23,6 +23,7 @@ class Seq2Seq(Task):
 
     pad_id: int = 0
     closing_tokens: int  # the special tokens at a sequence's end, which truncation keeps
+    added_stop: int | None = None  # ends each target, if the tokenizer does not; truncation keeps it too
     max_source_length: int | None = None
     max_target_length: int | None = None
 
@@ -37,10 +38,11 @@ class Seq2Seq(Task):
     def cut(self, samples: Expansion) -> Cut:
         source = Stretch(np.zeros_like(samples.length), samples.span_start)
         target = Stretch(samples.span_start, samples.span_end)
-        targets = self._within(target, self.max_target_length)
+        target_closing = self.closing_tokens if self.added_stop is None else 1
+        targets = _within(target, self.max_target_length, target_closing)
         return Stretches(
             samples=samples,
-            inputs=self._within(source, self.max_source_length),
+            inputs=_within(source, self.max_source_length, self.closing_tokens),
             targets=targets,
             supervised=np.sum([stretch.end - stretch.start for stretch in targets], axis=0),
             kept=np.ones(len(samples), bool),
@@ -57,10 +59,11 @@ class Seq2Seq(Task):
             "labels": pad_labels(sequences, padded_length(target_length, self.max_target_length)),
         }
 
-    def _within(self, whole: Stretch, limit: int | None) -> list[Stretch]:
-        """As much of the text as fits, and then the closing tokens."""
-        if limit is None:
-            return [whole]
-        closing_start = np.maximum(whole.end - self.closing_tokens, whole.start)
-        text_end = np.minimum(closing_start, whole.start + limit - self.closing_tokens)
-        return [Stretch(whole.start, text_end), Stretch(closing_start, whole.end)]
+
+def _within(whole: Stretch, limit: int | None, closing_tokens: int) -> list[Stretch]:
+    """As much of the text as fits, and then the closing tokens."""
+    if limit is None:
+        return [whole]
+    closing_start = np.maximum(whole.end - closing_tokens, whole.start)
+    text_end = np.minimum(closing_start, whole.start + limit - closing_tokens)
+    return [Stretch(whole.start, text_end), Stretch(closing_start, whole.end)]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from gpucache.recipes.visions.family import Family, colour_settings
 _LONGEST_EDGE_ALLOWED = 4096
 _AROUND, _IMAGE, _GLOBAL = "<fake_token_around_image>", "<image>", "<global-img>"
 _UNSPLIT = "0x0"
+_TILE_TOKEN = re.compile(r"<row_\d+_col_\d+>")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +59,8 @@ class SmolVlm(Family):
 
     @staticmethod
     def reserved_tokens(processor: Any) -> tuple[str, ...]:
-        return _AROUND, _IMAGE, _GLOBAL
+        added = processor.tokenizer.get_added_vocab()
+        return _AROUND, _IMAGE, _GLOBAL, *(token for token in added if _TILE_TOKEN.fullmatch(token))
 
     @functools.cached_property
     def pixels(self) -> Pixels:
