@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gpucache.errors import RowError
-from gpucache.sources.conversation import place_images, read_turns
+from gpucache.sources.messages import place_images, read_turns
 from gpucache.sources.example import Example, Turn
 from gpucache.sources.source import ReadOptions
 from gpucache.sources.values import as_images, as_list, as_text, is_blank
