@@ -1,4 +1,4 @@
-"""Local files and fsspec URLs behind one small interface, with time-outs and bounded retries."""
+"""Local files, members of zip files and fsspec URLs behind one interface, with time-outs and retries."""
 
 import errno
 import glob
@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from gpucache.errors import OptionError
+from gpucache.sources.zips import find_member
 
 T = TypeVar("T")
 
@@ -47,7 +48,11 @@ class Storage:
 
     def stat(self, location: str) -> Stat:
         if not is_url(location):
-            return local_stat(os.stat(location))
+            try:
+                return local_stat(os.stat(location))
+            except NotADirectoryError:
+                member = find_member(location).info
+                return Stat(member.file_size, f"crc {member.CRC}", "file")
         info = self._remote(location, lambda system: system.info(location))
         version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
         return Stat(info.get("size") or 0, version, info.get("type", "file"))
@@ -62,8 +67,11 @@ class Storage:
     def read(self, location: str, most: int) -> bytes:
         """The file's content, or more than `most` bytes of it if it is longer."""
         if not is_url(location):
-            with open(location, "rb", buffering=0) as stream:
-                return stream.read()
+            try:
+                with open(location, "rb", buffering=0) as stream:
+                    return stream.read()
+            except NotADirectoryError:
+                return find_member(location).read(most)
 
         def fetch(system: Any) -> bytes:
             if not location.startswith("http"):

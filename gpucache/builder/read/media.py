@@ -79,7 +79,10 @@ class MediaFinder:
     def _resolve(self, location: str) -> tuple[str, Stat]:
         if is_url(location):
             return location, self._storage.stat(location)
-        status = os.lstat(location)
+        try:
+            status = os.lstat(location)
+        except NotADirectoryError:  # it may lead into a zip file
+            return os.path.normpath(location), self._storage.stat(location)
         if stat.S_ISLNK(status.st_mode):
             return os.path.realpath(location), self._storage.stat(location)
         folder, _, name = location.rpartition("/")
