@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,7 +11,8 @@ from gpucache.errors import OptionError, require_choice
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.encoders.turns import TrainOn
 from gpucache.sources.example import CALL_ARGUMENTS
-from gpucache.sources.schemas import FIELDS
+from gpucache.sources.format_syntax import Format, parse_format
+from gpucache.sources.keys import FIELDS
 from gpucache.store.settings import as_json
 
 
@@ -55,9 +56,27 @@ def checked_encoding(encoding: str | None) -> str | None:
 
 def checked_columns(columns: Mapping[str, str]) -> dict[str, str]:
     """A field may be named by any of its usual keys: `img=photo` is `image=photo`."""
-    field_of = {alias: name for name, aliases in FIELDS.items() for alias in aliases}
+    field_of = {alias: name for name, aliases in FIELDS.items() for alias in (name, *aliases)}
     if not isinstance(columns, Mapping) or columns.keys() - field_of.keys():
         raise OptionError(
             f"columns maps a field to your column. The fields are {', '.join(FIELDS)}; got {columns!r}"
         )
     return {field_of[name]: column for name, column in columns.items()}
+
+
+def checked_formats(
+    prompt: str | None, response: str | None, columns: Mapping[str, str]
+) -> tuple[Format | None, Format | None]:
+    for name, text in (("prompt", prompt), ("response", response)):
+        if text is not None and name in columns:
+            raise OptionError(
+                f"--{name} and --columns {name}= both say what the {name} is. Give one of them."
+            )
+    return (
+        None if prompt is None else parse_format("--prompt", prompt),
+        None if response is None else parse_format("--response", response),
+    )
+
+
+def checked_keys(ignore: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (ignore,) if isinstance(ignore, str) else tuple(sorted(map(str, ignore or ())))

@@ -4,11 +4,17 @@ import collections
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpucache.builder.arguments import checked_chat_options, checked_columns, checked_encoding
+from gpucache.builder.arguments import (
+    checked_chat_options,
+    checked_columns,
+    checked_encoding,
+    checked_formats,
+    checked_keys,
+)
 from gpucache.builder.coordinator import run_build
 from gpucache.builder.job import ImagePolicy, Job
 from gpucache.errors import OptionError, require_choice, require_integers
@@ -45,6 +51,9 @@ def build_cache(
     overwrite: bool = False,
     ray_address: str | None = None,
     columns: Mapping[str, str] | None = None,
+    prompt: str | None = None,
+    response: str | None = None,
+    ignore: Iterable[str] | None = None,
     train_on: str = "assistant",
     chat_template: str | os.PathLike[str] | None = None,
     template_options: Mapping[str, Any] | None = None,
@@ -62,8 +71,8 @@ def build_cache(
 ) -> Path:
     """Build a cache in one pass, or resume it, extend it or find it up to date. Returns its folder.
 
-    The options are those of `gpucache build --help`; `columns`, `processor_options` and `storage_options`
-    are dicts. Safe to call from every rank at once.
+    The options are those of `gpucache build --help`; `columns` and the three `..._options` are dicts, and
+    `ignore` is a list. Safe to call from every rank at once.
 
     Args:
         data: files, globs, folders or URLs, or any iterable of dicts.
@@ -89,9 +98,14 @@ def build_cache(
     policy = ImagePolicy(
         store=store, exif=exif, max_image_pixels=max_image_pixels, max_image_bytes=max_image_bytes
     )
+    mapped = checked_columns(columns or {})
+    prompt_format, response_format = checked_formats(prompt, response, mapped)
     reading = ReadOptions(
         encoding=checked_encoding(encoding),
-        columns=checked_columns(columns or {}),
+        columns=mapped,
+        prompt=prompt_format,
+        response=response_format,
+        ignore=checked_keys(ignore),
         storage_options=storage_options or {},
         max_row_bytes=max_row_bytes,
         max_json_depth=max_json_depth,
@@ -138,7 +152,7 @@ def _peek_schema(rows: Iterator[ReadRow], *, maps_img: bool) -> tuple[str, Itera
         example = row.example
         if isinstance(example, Example):
             schema = example.schema
-            if schema == "pair" and (example.images or len(example.turns) > 2):
+            if schema == "pair" and (example.images or len(example.turns) > 2 or example.details()):
                 schema = "visualglm" if maps_img else "messages"
             if schema not in ("pair", "text"):
                 return schema, itertools.chain(seen, rows)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from typing import Any
 
 
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data",
         nargs="+",
         metavar="DATA",
-        help="JSON, JSON Lines, CSV, Parquet, tar or text files; globs; folders; URLs",
+        help="JSON, JSON Lines, CSV, Parquet, Arrow, tar or text files; globs; folders; URLs",
     )
     add("--out", required=True, metavar="DIR", help="the cache's folder")
     add(
@@ -39,13 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="no progress bar and no summary")
 
     add = parser.add_argument_group("reading the data").add_argument
-    add("--media-dir", metavar="DIR", help="where relative image paths are looked for first")
+    add("--media-dir", metavar="DIR", help="the folder or zip file where images are looked for first")
     add(
         "--columns",
         action=_Pairs,
         metavar="FIELD=COLUMN,...",
         help="other column names, as in image=photo,prompt=q",
     )
+    add(
+        "--prompt",
+        type=_with_newlines,
+        metavar="FORMAT",
+        help=r"compose the prompt from columns, as in '{question}\n{choices:A}'",
+    )
+    add("--response", type=_with_newlines, metavar="FORMAT", help="compose the answer likewise")
+    add("--ignore", action="append", metavar="KEY", help="a key that has no bearing on training; repeatable")
     add("--encoding", metavar="NAME", help="of text files that are not UTF-8 or UTF-16, such as gbk")
     add("--allow-urls", action="store_true", help="fetch images that rows give as URLs")
     add(
@@ -107,6 +116,11 @@ def run(options: argparse.Namespace) -> None:
     from gpucache.builder.build import build_cache
 
     build_cache(**{name: value for name, value in vars(options).items() if name != "run"})
+
+
+def _with_newlines(text: str) -> str:
+    r"""A shell passes \n as two characters. \\n keeps them."""
+    return re.sub(r"(\\?)\\n", lambda match: "\\n" if match[1] else "\n", text)
 
 
 class _Pairs(argparse.Action):

@@ -2,16 +2,19 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple, TextIO
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TextIO
 
 from gpucache.errors import DataError, RowError
 from gpucache.sources.file_source import FileSource
-from gpucache.sources.schemas import is_field, looks_like_row
+from gpucache.sources.keys import is_field, looks_like_row
+from gpucache.sources.names import normalise
 from gpucache.sources.source import Row
+from gpucache.sources.values import listed
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
+_MAY_BE_LISTS = ("answer", "answers", "caption", "captions", "context")
 
 
 class _Header(NamedTuple):
@@ -56,6 +59,16 @@ class CsvSource(FileSource):
                 is_header_again = [cell.strip("\ufeff ") for cell in cells] == header  # as in joined files
                 if any(map(str.strip, cells)) and not is_header_again:
                     yield _as_row(header, cells, line)
+
+    def restored(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A cell can only spell a list. It is taken for one where a list of texts is usual."""
+        lists = {}
+        for name, cell in row.items():
+            if cell and cell.startswith(("['", '["')) and normalise(name) in _MAY_BE_LISTS:
+                entries = listed(cell)
+                if entries and all(type(entry) is str for entry in entries):
+                    lists[name] = entries
+        return {**row, **lists} if lists else row
 
     def _whole_lines(self, text: TextIO) -> Iterator[str]:
         for number, line in enumerate(self.lines(text), 1):

@@ -7,11 +7,8 @@ from collections.abc import Iterator
 import xxhash
 
 from gpucache.errors import RowError
+from gpucache.sources.image_values import IMAGE_SUFFIXES
 from gpucache.sources.source import ReadOptions, Row, Source
-
-IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-)
 
 
 def walk(folder: str) -> Iterator[tuple[str, list[str]]]:

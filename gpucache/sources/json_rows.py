@@ -1,17 +1,29 @@
-"""JSON Lines, a JSON array, or an array under one top-level key, told apart by content."""
+"""JSON Lines, a JSON array, or rows inside one object, told apart by content."""
 
 import itertools
 import json
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from gpucache.errors import RowError
+from gpucache.errors import DataError, RowError
 from gpucache.sources.file_source import FileSource
 from gpucache.sources.json_stream import DECODER, JsonStream, exceeds_depth, too_deep
-from gpucache.sources.schemas import is_field, looks_like_row
+from gpucache.sources.json_wrappers import (
+    array_rows,
+    has_images_of_its_own,
+    image_files,
+    is_keyed_by_ids,
+    keyed_rows,
+)
+from gpucache.sources.messages import as_messages
 from gpucache.sources.source import ReadOptions, Row
 
+T = TypeVar("T")
+
 _LINES_SNIFFED = 8
+_LARGEST_LONE_ROW = 1 << 20  # bytes of a file that is parsed whole to see whether it is one row
+_FIRST_MESSAGE = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')
 
 
 class JsonSource(FileSource):
@@ -29,7 +41,9 @@ class JsonSource(FileSource):
         with self.text() as text:
             lines = (line for line in self.lines(text) if isinstance(line, RowError) or line.strip())
             first = next(lines, "")
-            if isinstance(first, str) and (first.lstrip().startswith("[") or first.strip() == "{"):
+            if isinstance(first, str) and first.lstrip().startswith("["):
+                return _is_conversation(first, self.options)
+            if isinstance(first, str) and first.strip() == "{":
                 return False
             if isinstance(first, str) and not isinstance(parse_row(first, self.options), RowError):
                 return next(lines, None) is not None
@@ -53,7 +67,7 @@ class JsonSource(FileSource):
                     yield row
 
     def _document_values(self, stream: JsonStream) -> Iterator[Any]:
-        if stream.peek() == "{" and self._wraps_rows():
+        if stream.peek() == "{":
             yield from self._wrapped_values(stream)
         while character := stream.peek():
             if character == "[":
@@ -63,31 +77,38 @@ class JsonSource(FileSource):
             else:
                 raise stream.fault("expected an array or an object")
 
-    def _wraps_rows(self) -> bool:
-        with self.text() as text:
-            return any(True for _ in self._wrapped_values(JsonStream(text, self.name, self.options)))
-
     def _wrapped_values(self, stream: JsonStream) -> Iterator[Any]:
-        found = None
-        for key in stream.keys():  # noqa: SIM118
-            if stream.peek() != "[":
-                stream.value()
-                continue
-            values = stream.elements()
-            first = list(itertools.islice(values, _LINES_SNIFFED))
-            nested_in_row = is_field(key, self.options) and any(_is_turn(value) for value in first)
-            if nested_in_row or not any(looks_like_row(value, self.options) for value in first):
-                for _ in values:
-                    pass
-            elif found is None:
-                found = key
-                yield from itertools.chain(first, values)
-            else:
-                raise stream.fault(f"both {found!r} and {key!r} hold rows; save each in a file of its own")
+        """Leaves the stream where it is if the object is a row itself."""
+        if self.size <= _LARGEST_LONE_ROW and has_images_of_its_own(self._look(_lone_value), self.options):
+            return
+        if self._look(lambda ahead: is_keyed_by_ids(ahead, self.options)):
+            yield from keyed_rows(stream)
+            return
+        first = self._look(lambda ahead: next(array_rows(ahead, self.options), None))
+        if first is None:
+            return
+        files = self._look(image_files) if isinstance(first, dict) and "image_id" in first else {}
+        for row in array_rows(stream, self.options):
+            if files and isinstance(row, dict):
+                row.setdefault("file_name", files.get(str(row.get("image_id"))))
+            yield row
+
+    def _look(self, question: Callable[[JsonStream], T]) -> T:
+        """Asks it of the file from its start, in a stream of its own."""
+        with self.text() as text:
+            return question(JsonStream(text, self.name, self.options))
 
 
-def _is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value)
+def _lone_value(stream: JsonStream) -> Any:
+    try:
+        return stream.value()
+    except DataError:  # reading it in earnest says where
+        return None
+
+
+def _is_conversation(line: str, options: ReadOptions) -> bool:
+    """Whether it is a bare list of messages, and not the start of an array of rows."""
+    return _FIRST_MESSAGE.match(line) is not None and not isinstance(parse_row(line, options), RowError)
 
 
 def parse_row(text: str, options: ReadOptions) -> Row:
@@ -105,6 +126,8 @@ def parse_row(text: str, options: ReadOptions) -> Row:
 def as_row(value: Any) -> Row:
     if isinstance(value, dict | RowError):
         return value
+    if isinstance(value, list | tuple) and as_messages(value):
+        return {"messages": value}
     return RowError(
         "not an object", f"found {str(value)[:60]!r}; each row must be an object with named fields"
     )

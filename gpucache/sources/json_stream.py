@@ -12,8 +12,16 @@ from typing import Any, TextIO
 from gpucache.errors import DataError, RowError
 from gpucache.sources.source import ReadOptions
 
-# Numbers keep their spelling, because an answer of 3.10 is not 3.1.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+
+class JsonNumber(str):
+    """A number as it was spelled, because an answer of 3.10 is not 3.1."""
+
+    __slots__ = ()
+
+
+DECODER = json.JSONDecoder(
+    parse_int=JsonNumber, parse_float=JsonNumber, parse_constant=lambda _: None, strict=False
+)
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from gpucache.sources.arrow_rows import rows_of
 from gpucache.sources.json_rows import as_row
 from gpucache.sources.source import ReadOptions, Row, Source
 
@@ -25,6 +26,6 @@ def _undecoded(rows: Any) -> Iterator[Any]:
     """A `datasets.Dataset` decodes its images when iterated; as Arrow it gives their original bytes."""
     if type(rows).__module__ == "datasets.arrow_dataset" and rows.format["type"] != "custom":
         for table in rows.with_format("arrow").iter(batch_size=64):
-            yield from table.to_pylist()
+            yield from rows_of(table)
     else:
         yield from rows

@@ -1,55 +1,65 @@
 """All the sources of a build as one stream of numbered rows."""
 
 import functools
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpucache.errors import DataError, RowError
 from gpucache.sources.example import Example
-from gpucache.sources.schemas import FIELDS, NO_SCHEMA, fields_of, ignored_keys, to_example
+from gpucache.sources.keys import FIELDS
+from gpucache.sources.names import normalise
+from gpucache.sources.schemas import NO_SCHEMA, Reading, read_row
 from gpucache.sources.source import ReadOptions, Source
 
-Converter = Callable[[Mapping[str, Any], Source], Example]
+Converter = Callable[[Mapping[str, Any], Source], Reading]
 
 _ROWS_BEFORE_GIVING_UP = 200
-_MOST_IGNORED_KEYS = 12
+_MOST_IGNORED_KEYS = 1000
 
 
 class ReadRow(NamedTuple):
+    """A row that gives several examples comes once for each."""
+
     source: Source
     number: int  # counted from 1
     example: Example | RowError
+    columns: Mapping[Any, Any] = {}  # to keep with the sample
+    original: Mapping[Any, Any] = {}  # as its container gave it
 
 
 def read_by_schema(sources: Sequence[Source]) -> Iterator[ReadRow]:
     """Also counts the keys that are ignored, and insists that each mapped column exists somewhere."""
     options = sources[0].options
-    fields_seen = set[str]()
+    keys_seen: dict[str, Any] = {}
 
     @functools.lru_cache(maxsize=1024)
-    def look_at(keys: tuple[Any, ...]) -> list[str]:
-        fields_seen.update(fields_of(keys, options))
-        return ignored_keys(keys, options)
+    def look_at(keys: tuple[Any, ...]) -> None:
+        keys_seen.update((normalise(key), key) for key in keys)
 
-    def convert(row: Mapping[str, Any], source: Source) -> Example:
-        for key in look_at(tuple(row)):
+    def convert(row: Mapping[str, Any], source: Source) -> Reading:
+        if options.columns:
+            look_at(tuple(row))
+        reading = read_row(source.restored(row), options, source.notes)
+        for key in map(str, reading.unread):
             if key in source.ignored or len(source.ignored) < _MOST_IGNORED_KEYS:
                 source.ignored[key] += 1
-        return to_example(row, options)
+        return reading
 
     yield from read_rows(sources, convert)
-    if absent := [f"{name}={column}" for name, column in options.columns.items() if name not in fields_seen]:
+    mapped = options.columns.items()
+    if absent := [f"{name}={column}" for name, column in mapped if normalise(column) not in keys_seen]:
         files = sources[0].name
         if len(sources) > 1:
             files += " or the other files"
         raise DataError(
             f"No row of {files} has the column in --columns {','.join(absent)}. Correct it; "
-            f"the keys that nothing reads are {list(sources[0].ignored)}."
+            f"the rows have {list(keys_seen.values())[:20]}."
         )
 
 
 def read_rows(sources: Sequence[Source], convert: Converter) -> Iterator[ReadRow]:
-    """Every row, as an example or as the reason why it is none."""
+    """Every row, as examples or as the reason why it is none."""
     is_empty = True
     for source in sources:
         for row in _read_source(source, convert):
@@ -65,13 +75,19 @@ def _read_source(source: Source, convert: Converter) -> Iterator[ReadRow]:
     first_keys: list[str] | None = None
     all_unknown = True
     for number, row in enumerate(source.rows(), 1):
-        example = row if isinstance(row, RowError) else _convert(row, source, convert)
+        reading = row if isinstance(row, RowError) else _convert(row, source, number, convert)
         if number == 1:
             first_keys = list(row) if isinstance(row, Mapping) else []
-        all_unknown = all_unknown and isinstance(example, RowError) and example.kind == NO_SCHEMA
+        is_unknown = isinstance(reading, RowError) and reading.kind == NO_SCHEMA and reading is not row
+        all_unknown = all_unknown and is_unknown
         if all_unknown and number == _ROWS_BEFORE_GIVING_UP:
             break
-        yield ReadRow(source, number, example)
+        if isinstance(reading, RowError):
+            yield ReadRow(source, number, reading)
+            continue
+        assert not isinstance(row, RowError)
+        for example in reading.examples:
+            yield ReadRow(source, number, example, reading.columns, row)
     if all_unknown and first_keys is not None:
         raise _unknown_schema(source.name, first_keys, source.options)
 
@@ -81,19 +97,26 @@ def progress(sources: Sequence[Source]) -> float:
     return done / max(1, sum(source.size for source in sources))
 
 
-def _convert(row: Mapping[str, Any], source: Source, convert: Converter) -> Example | RowError:
+def _convert(row: Mapping[str, Any], source: Source, number: int, convert: Converter) -> Reading | RowError:
     try:
         return convert(row, source)
     except RowError as error:
         return RowError(error.kind, error.detail)  # without the traceback, which holds the whole row
+    except DataError as error:
+        raise DataError(f"{source.name}, row {number}: {error}") from None
 
 
 _SCHEMA_ADVICE = (
     "A row needs messages, or a prompt and a response, or a text. Map other names with, for example, "
-    f"--columns image=photo,prompt=q,response=a (the fields are {', '.join(FIELDS)})."
+    f"--columns image=photo,prompt=q,response=a (the fields are {', '.join(FIELDS)}), or compose them with "
+    "--prompt and --response."
 )
 
 
 def _unknown_schema(name: str, keys: list[str], options: ReadOptions) -> DataError:
-    mapped = f" with --columns {dict(options.columns)}" if options.columns else ""
+    given = [f"--columns {dict(options.columns)}"] if options.columns else []
+    given += [
+        f"{each.option} {shlex.quote(each.text)}" for each in (options.prompt, options.response) if each
+    ]
+    mapped = f" with {' and '.join(given)}" if given else ""
     return DataError(f"{name}, row 1: no known schema has the keys {keys[:20]}{mapped}. {_SCHEMA_ADVICE}")

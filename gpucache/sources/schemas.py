@@ -1,157 +1,255 @@
 """Rows to examples. The schema is recognised from each row's keys, whatever the container or the recipe."""
 
-import functools
-import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from gpucache.errors import RowError
-from gpucache.sources.messages import place_images, read_turns
+from gpucache.sources import evidence
 from gpucache.sources.example import Example, Turn
+from gpucache.sources.formats import as_lines, compose
+from gpucache.sources.image_values import as_images
+from gpucache.sources.keys import PROMPT_FIELDS, Layout, layout_of
+from gpucache.sources.markers import Images, place_images, resolve_markers
+from gpucache.sources.messages import MessageReader, as_messages
+from gpucache.sources.names import normalise
+from gpucache.sources.references import read_answer
 from gpucache.sources.source import ReadOptions
-from gpucache.sources.values import as_images, as_list, as_text, is_blank
+from gpucache.sources.tools import read_variables
+from gpucache.sources.values import as_list, as_text, is_blank, listed
 
-# Each field, and the keys that may hold it, in order of preference.
-FIELDS = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "instruction", "question", "query"),
-    "response": ("response", "output", "answer", "completion", "label"),
-    "input": ("input",),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "image": ("images", "image", "img", "image_path", "img_path", "file_name", "file_names", "image_url"),
-    "text": ("caption", "text", "content"),
-}
-_UNSUPPORTED = ("video", "videos", "audio", "audios", "tools")
-_FIELDS_READ = {
-    "messages": ("messages", "system", "image"),
-    "pair": ("prompt", "input", "response", "history", "system", "image"),
-    "text": ("text", "system", "image"),
-}
 NO_SCHEMA = "unknown schema"
 
 
-def to_example(row: Mapping[str, Any], options: ReadOptions) -> Example:
-    keys = _keys_by_field(tuple(row), tuple(options.columns.items()))
-    for name in _UNSUPPORTED:
-        if name in keys and any(not is_blank(row[key]) for key in keys[name]):
-            raise RowError(
-                "unsupported field", f"only text and images are cached; remove {name!r} or the row"
-            )
-    fields = {name: _first_value(row, candidates) for name, candidates in keys.items()}
-    schema = _schema(name for name, value in fields.items() if value is not None) or _schema(keys)
-    if schema is None:
-        raise RowError(NO_SCHEMA, f"found the keys {list(row)[:20]}; map them with --columns")
-    images = as_images(fields.get("image"))
-    if schema == "text" and not images:
-        if "image" in keys and _normalise(keys["text"][0]) == "caption":
+class Reading(NamedTuple):
+    examples: list[Example]  # one, or one for each caption
+    columns: dict[Any, Any]  # to keep: all but the conversation, a document's text and embedded images
+    unread: list[Any]  # the names of those among them that no field has taken
+
+
+def read_row(row: Mapping[Any, Any], options: ReadOptions, notes: Counter[str]) -> Reading:
+    """Raises RowError to reject the row, and DataError if the file is being misread."""
+    return _RowReader(row, layout_of(row, options), options, notes).read()
+
+
+class _RowReader:
+    def __init__(
+        self, row: Mapping[Any, Any], layout: Layout, options: ReadOptions, notes: Counter[str]
+    ) -> None:
+        self._row = row
+        self._layout = layout
+        self._options = options
+        self._notes = notes
+        self._messages = MessageReader(options.naming.ignored)
+        self._unread = {key: row[key] for key in layout.unread}
+        self._not_kept: list[Any] = []
+        self._images: Images = ()
+        self._image_numbers: list[int] = []
+
+    def read(self) -> Reading:
+        layout = self._layout
+        evidence.require_one_good_answer(self._suspects(), self._row, layout)
+        if layout.schema is None:
+            raise RowError(NO_SCHEMA, f"found the keys {list(self._row)[:20]}; map them with --columns")
+        self._read_images()
+        if layout.schema == "text":
+            examples = self._captions() if self._images else [self._document()]
+        elif layout.schema == "messages":
+            examples = [self._example(self._conversation(), "messages")]
+        else:
+            is_visualglm = any(normalise(key) == "img" for key in layout.candidates.get("image", ()))
+            examples = [self._example(self._exchange(), "visualglm" if is_visualglm else "pair")]
+
+        columns = {**self._row, **self._messages.unread}
+        for key in self._not_kept:
+            columns.pop(key, None)
+        return Reading(examples, columns, [*self._unread, *self._messages.unread])
+
+    def _field(self, name: str) -> Any:
+        read = self._layout.read
+        return self._row[read[name]] if name in read else None
+
+    def _suspects(self) -> Mapping[Any, Any]:
+        """The unread keys that the user has not vouched for."""
+        unread = {**self._unread, **self._messages.unread}
+        if ignored := self._options.naming.ignored:
+            names = {key: {normalise(key), normalise(key).rpartition(".")[2]} for key in unread}
+            return {key: value for key, value in unread.items() if ignored.isdisjoint(names[key])}
+        return unread
+
+    def _read_images(self) -> None:
+        layout = self._layout
+        if "image" in layout.read:
+            self._images = self._images_in(layout.read["image"])
+        if not layout.numbered_images:
+            return
+        if self._images and min(layout.numbered_images) < 2:  # the same images once more, or other ones
+            self._unread.update((key, self._row[key]) for key in layout.numbered_images.values())
+            return
+        self._image_numbers = list(range(1, len(self._images) + 1))
+        for number, key in layout.numbered_images.items():
+            images = self._images_in(key)
+            self._images += images
+            self._image_numbers += [number] * len(images)
+
+    def _images_in(self, key: Any) -> Images:
+        images = as_images(self._row[key])
+        if any(isinstance(image, bytes) for image in images):
+            self._not_kept.append(key)
+        return images
+
+    def _document(self) -> Example:
+        key = self._layout.read["text"]
+        if "image" in self._layout.read and normalise(key).startswith("caption"):
             raise RowError("no image", "the row has a caption and no image; add one or remove the row")
-        return _document(as_text(fields["text"], "text"))
-    if schema == "text":
-        schema = "caption"
-        fields["response"] = fields["text"]
-    if schema == "messages":
-        turns, images = read_turns(fields["messages"], images)
-    else:
-        turns = _exchange(fields)
-    if not is_blank(fields.get("system")) and not any(turn.role == "system" for turn in turns):
-        turns.insert(0, Turn("system", (as_text(fields["system"], "system"),)))
-    if len(images) > options.max_images:
-        raise RowError("too many images", f"{len(images)} is over {options.max_images}; raise --max-images")
-    if schema == "pair" and any(_normalise(key) == "img" for key in keys.get("image", ())):
-        schema = "visualglm"
-    return Example(place_images(_learnable(turns), len(images)), images, schema)
+        evidence.require_no_lost_images(self._suspects(), self._layout)
+        text = as_text(self._row[key], "text")
+        if not text.strip():
+            raise RowError("nothing to learn from", "the text is empty; fill it in or remove the row")
+        self._not_kept.append(key)
+        if "system" in self._layout.read:
+            self._unread[self._layout.read["system"]] = self._field("system")
+        return Example((Turn("text", (text,)),), (), "text")
 
-
-def looks_like_row(row: object, options: ReadOptions) -> bool:
-    """Whether these keys, of a mapping or of a table's header, are those of a known schema."""
-    if not isinstance(row, Mapping):
-        return False
-    return _schema(_keys_by_field(tuple(row), tuple(options.columns.items()))) is not None
-
-
-def ignored_keys(row_keys: tuple[Any, ...], options: ReadOptions) -> list[str]:
-    """Those that are not the first choice for a field of the row's schema."""
-    keys = _keys_by_field(row_keys, tuple(options.columns.items()))
-    read = {keys[name][0] for name in _FIELDS_READ.get(_schema(keys) or "", ()) if name in keys}
-    return [str(key) for key in row_keys if key not in read]
-
-
-def fields_of(row_keys: tuple[Any, ...], options: ReadOptions) -> set[str]:
-    return set(_keys_by_field(row_keys, tuple(options.columns.items())))
-
-
-def is_field(key: str, options: ReadOptions) -> bool:
-    return bool(_keys_by_field((key,), tuple(options.columns.items())))
-
-
-def _schema(names: Iterable[str]) -> str | None:
-    present = set(names)
-    if "messages" in present:
-        return "messages"
-    if "response" in present and present & {"prompt", "input"}:
-        return "pair"
-    return "text" if "text" in present else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _keys_by_field(keys: tuple[Any, ...], columns: tuple[tuple[str, str], ...]) -> dict[str, list[Any]]:
-    """For each field that the row may have, its keys in order of preference."""
-    spellings: dict[str, list[Any]] = {}
-    for key in keys:
-        spellings.setdefault(_normalise(key), []).append(key)
-    mapped = {name: _normalise(column) for name, column in columns}
-
-    found = {}
-    for name, aliases in {**FIELDS, **{name: (name,) for name in _UNSUPPORTED}}.items():
-        # A column that is mapped to one field serves no other.
-        found[name] = [
-            key for alias in aliases if alias not in mapped.values() for key in spellings.get(alias, ())
+    def _captions(self) -> list[Example]:
+        for key in self._layout.candidates.get("response", ()):
+            if normalise(key) != "label" and is_blank(self._row[key]):
+                raise _empty_answer()
+        return [
+            self._example([Turn("user", ("",)), Turn("assistant", (caption,))], "caption")
+            for caption in _captions_in(self._field("text"))
         ]
-    for name, column in mapped.items():
-        found[name] = spellings.get(column, [])
 
-    # Beside an answer, `text` is the question, as in LLaVA's evaluation files. A `label` may be a class.
-    has_answer = any(_normalise(key) != "label" for key in found["response"])
-    has_question = found["prompt"] or found["input"] or found["messages"]
-    if has_answer and not has_question and "text" not in mapped:
-        found["prompt"] = [key for key in found["text"] if _normalise(key) == "text"]
-    return {name: keys for name, keys in found.items() if keys}
+    def _conversation(self) -> list[Turn]:
+        key = self._layout.read["messages"]
+        turns = self._messages.read(self._row[key], str(key))
+        self._not_kept.append(key)
+        if turns and turns[-1].role != "assistant":  # its answer may be in a column
+            answers = [
+                key for key in self._layout.candidates.get("response", ()) if normalise(key) != "label"
+            ]
+            if self._options.response or answers:
+                key = None if self._options.response else answers[0]
+                self._unread.pop(key, None)
+                return _joined(turns, self._answer(key))
+        elif self._options.response:
+            detail = "--response gives an answer, and the messages end in one already; give a --prompt too"
+            raise RowError("malformed row", detail)
+        return turns
+
+    def _exchange(self) -> list[Turn]:
+        history = _history(self._field("history"))
+        answer = self._answer(self._layout.read.get("response"))
+        if messages := as_messages(self._field("prompt")):
+            key = self._layout.read["prompt"]
+            self._not_kept.append(key)
+            for name in ("input", "context"):
+                if name in self._layout.read:
+                    self._unread[self._layout.read[name]] = self._field(name)
+            return history + _joined(self._messages.read(messages, str(key)), answer)
+        prompt = self._composed_prompt() if self._options.prompt else self._prompt()
+        return history + _joined([Turn("user", (prompt,))], answer)
+
+    def _prompt(self) -> str:
+        pieces = [as_lines(self._field(name), name) for name in PROMPT_FIELDS if name in self._layout.read]
+        keys = self._layout.candidates.get("prompt", ())
+        if len(keys) > 1 and not pieces[0].strip():
+            for other in keys[1:]:
+                if not is_blank(self._row[other]):
+                    detail = (
+                        f"{keys[0]!r} is empty; fill it in, or read {other!r} with --columns prompt={other}"
+                    )
+                    raise RowError("empty prompt", detail)
+        return "\n".join(piece for piece in pieces if piece)
+
+    def _composed_prompt(self) -> str:
+        assert self._options.prompt is not None
+        image_keys = {*self._layout.candidates.get("image", ()), *self._layout.numbered_images.values()}
+        text, placed, empty = compose(self._options.prompt, self._row, image_keys)
+        self._notes.update(f"rows with nothing in {column!r}, which --prompt names" for column in empty)
+        if not placed:
+            return text
+        # The row's other images go first, as they do when there is no marker.
+        others = [
+            key for key in (self._layout.read.get("image"), *self._layout.numbered_images.values()) if key
+        ]
+        before = [image for key in others if key not in placed for image in as_images(self._row[key])]
+        self._images = (*before, *(image for key in placed for image in self._images_in(key)))
+        return "<image>" * len(before) + text
+
+    def _answer(self, key: Any) -> list[Turn]:
+        if self._options.response:
+            text, _, empty = compose(self._options.response, self._row, None)
+            self._notes.update(f"rows with nothing in {column!r}, which --response names" for column in empty)
+            return [Turn("assistant", (text,))]
+        if messages := as_messages(self._row[key]):
+            return self._messages.read(messages, str(key))
+        is_plural = key in self._layout.candidates.get("answers", ()) or normalise(key) == "answers"
+        return [
+            Turn("assistant", (read_answer(self._row[key], key, is_plural=is_plural, notes=self._notes),))
+        ]
+
+    def _example(self, turns: list[Turn], schema: str) -> Example:
+        if not is_blank(system := self._field("system")):
+            if any(turn.role == "system" for turn in turns):
+                self._unread[self._layout.read["system"]] = system
+            else:
+                turns.insert(0, Turn("system", (as_text(system, "system"),)))
+        suspects = self._suspects()
+        evidence.require_no_placeholders(self._row, turns)
+        evidence.require_no_lost_answer(suspects, turns)
+        _require_answers(turns)
+        try:
+            turns, images = resolve_markers(turns, self._messages.images(self._images), self._image_numbers)
+        except RowError:
+            if not self._images:
+                evidence.require_no_lost_images(suspects, self._layout)
+            raise
+        if suspects and not images:
+            evidence.require_no_lost_images(suspects, self._layout)
+        if suspects:
+            evidence.require_no_lost_options(suspects, self._layout, turns)
+        if len(images) > self._options.max_images:
+            raise RowError(
+                "too many images", f"{len(images)} is over {self._options.max_images}; raise --max-images"
+            )
+        variables = read_variables(self._field("tools"), self._field("chat_template_kwargs"))
+        return Example(place_images(turns, len(images)), images, schema, variables)
 
 
-def _normalise(key: object) -> str:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(key).strip("\ufeff"))
-    return "_".join(words.lower().replace("-", " ").replace("_", " ").split())
+def _joined(prompt: list[Turn], completion: list[Turn]) -> list[Turn]:
+    """Only the completion is learned. It may repeat its prompt, as the `chosen` of a pair often does."""
+    if completion[0].role in ("system", "user"):
+        return completion
+    return [turn._replace(exempt=True) if turn.role == "assistant" else turn for turn in prompt] + completion
 
 
-def _first_value(row: Mapping[str, Any], keys: list[Any]) -> Any:
-    if len(keys) == 1:
-        return row[keys[0]]
-    return next((row[key] for key in keys if not is_blank(row[key])), row[keys[0]])
-
-
-def _document(text: str) -> Example:
-    if not text.strip():
-        raise RowError("nothing to learn from", "the text is empty; fill it in or remove the row")
-    return Example((Turn("text", (text,)),), (), "text")
-
-
-def _exchange(fields: Mapping[str, Any]) -> list[Turn]:
+def _history(history: Any) -> list[Turn]:
     turns = []
-    for pair in as_list(fields.get("history"), "history"):
+    for pair in as_list(history, "history"):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise RowError("malformed row", "each entry of 'history' must be a prompt and a response")
         question, answer = (as_text(text, "history") for text in pair)
         turns += [Turn("user", (question,)), Turn("assistant", (answer,))]
-    pieces = [as_text(fields.get(name), name) for name in ("prompt", "input")]
-    prompt = "\n".join(piece for piece in pieces if piece)
-    return [*turns, Turn("user", (prompt,)), Turn("assistant", (as_text(fields["response"], "response"),))]
+    return turns
 
 
-def _learnable(turns: list[Turn]) -> list[Turn]:
+def _captions_in(value: Any) -> list[str]:
+    entries = None if isinstance(value, str) else listed(value)
+    captions = [as_text(entry, "caption") for entry in ([value] if entries is None else entries)]
+    return [caption for caption in captions if caption.strip()] or [""]
+
+
+def _require_answers(turns: list[Turn]) -> None:
     answers = [turn for turn in turns if turn.role == "assistant"]
     if not answers:
         raise RowError("nothing to learn from", "there is no assistant turn; add one or remove the row")
-    if any(not answer.text.strip() for answer in answers):
-        raise RowError("nothing to learn from", "an answer is empty; fill it in or remove the row")
-    return turns
+    learned = [answer for answer in answers if not answer.exempt]
+    if not learned:
+        raise RowError("nothing to learn from", "every answer is exempt from the loss; remove the row")
+    if any(not answer.text.strip() and not answer.tool_calls for answer in learned):
+        raise _empty_answer()
+
+
+def _empty_answer() -> RowError:
+    return RowError("nothing to learn from", "an answer is empty; fill it in or remove the row")

@@ -1,24 +1,44 @@
 """What every container provides: a named stream of rows, and how far it has got."""
 
 import collections
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpucache.errors import RowError
+from gpucache.sources.format_syntax import Format
+from gpucache.sources.names import normalise
 
 # A row that its container cannot parse is yielded as the error, so that it is counted and the rest go on.
 Row = Mapping[str, Any] | RowError
+
+
+class Naming(NamedTuple):
+    """The options that say which keys are read, in a form that can be hashed."""
+
+    columns: tuple[tuple[str, str], ...]
+    ignored: frozenset[str]
+    prompt: Format | None
+    response: Format | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     encoding: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
+    prompt: Format | None = None
+    response: Format | None = None
+    ignore: tuple[str, ...] = ()
     storage_options: Mapping[str, Any] = field(default_factory=dict)
     max_row_bytes: int = 64 << 20
     max_json_depth: int = 100
     max_images: int = 256
+
+    @functools.cached_property
+    def naming(self) -> Naming:
+        ignored = frozenset(map(normalise, self.ignore))
+        return Naming(tuple(self.columns.items()), ignored, self.prompt, self.response)
 
     def row_too_long(self) -> RowError:
         return RowError("row too long", f"it is over {self.max_row_bytes:,} bytes; raise --max-row-bytes")
@@ -36,6 +56,12 @@ class Source:
         self.progress = 0.0
         self.repeatable = True  # whether earlier work on it may be reused
         self.ignored = collections.Counter[str]()  # how many rows had each key that no field reads
+        self.notes = collections.Counter[str]()  # counts for the build's summary
+        self.remarks: list[str] = []  # for the summary too, on how it was found
 
     def rows(self) -> Iterator[Row]:
         raise NotImplementedError
+
+    def restored(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The row as it was before this container changed it, as far as that can be known."""
+        return row

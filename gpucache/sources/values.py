@@ -1,25 +1,23 @@
-"""Field values as people store them: numbers for text, JSON in a cell, images as paths, bytes or base64."""
+"""Field values as people store them: numbers for text, lists in a cell, flags of any type."""
 
-import base64
-import binascii
-import io
+import ast
+import contextlib
+import datetime
+import json
 import math
 import os
+import re
+import uuid
 from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from gpucache.errors import RowError
-from gpucache.sources.example import ImageRef
-from gpucache.sources.json_stream import DECODER
+from gpucache.sources.json_stream import DECODER, JsonNumber
 
-# How JPEG, PNG, GIF, WebP and BMP files begin once in base64.
-_BASE64_STARTS = ("/9j/", "iVBORw0K", "R0lGOD", "UklGR", "Qk")
-_SHORTEST_BASE64 = 48
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_UNSEPARATED = re.compile(r"""['"]\s+['"]""")
 
 
 def is_blank(value: Any) -> bool:
@@ -27,6 +25,8 @@ def is_blank(value: Any) -> bool:
         return value.strip() in ("", "[]")
     if isinstance(value, float):
         return math.isnan(value)  # how pandas says "absent"
+    if isinstance(value, np.ndarray):
+        return value.size == 0
     return value is None or (isinstance(value, list | tuple | dict | bytes) and not value)
 
 
@@ -34,12 +34,12 @@ def as_text(value: Any, field: str) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if isinstance(value, str):
-        return _encodable(value, field)
+        return _encodable(str(value), field)
     if is_blank(value):
         return ""
-    if isinstance(value, bool):
+    if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
-    if isinstance(value, Number):
+    if isinstance(value, Number | datetime.date):
         return str(value)
     if isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], str):
         return as_text(value[0], field)
@@ -49,59 +49,72 @@ def as_text(value: Any, field: str) -> str:
 def as_list(value: Any, field: str) -> list[Any]:
     if is_blank(value):
         return []
-    if isinstance(value, str):  # a table's cell
-        try:
-            value = DECODER.decode(value)
-        except (ValueError, RecursionError):
-            raise RowError("malformed row", f"{field!r} is text; make it a JSON list") from None
-    if not isinstance(value, list | tuple | np.ndarray):
+    entries = listed(value)
+    if entries is None and isinstance(value, str):
+        raise RowError("malformed row", f"{field!r} is text; make it a JSON list")
+    if entries is None:
         raise RowError("malformed row", f"{field!r} is a {type(value).__name__}; make it a list")
-    return list(value)
+    return entries
 
 
-def as_images(value: Any) -> tuple[ImageRef, ...]:
-    is_object_array = isinstance(value, np.ndarray) and value.dtype == object
-    is_json_list = isinstance(value, str) and value.lstrip().startswith('["')
-    if isinstance(value, list | tuple) or is_object_array or is_json_list:
-        return tuple(as_image(image) for image in as_list(value, "image") if not is_blank(image))
-    return () if is_blank(value) else (as_image(value),)
+def listed(value: Any) -> list[Any] | None:
+    """Its entries, if it is a list or a cell that spells one."""
+    value = parsed(value)
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return list(value) if isinstance(value, list | tuple) else None
 
 
-def as_image(value: Any) -> ImageRef:
-    if isinstance(value, Mapping):  # the hub's {"bytes", "path"}, or OpenAI's {"url"}
-        value = value.get("bytes") or value.get("path") or value.get("url")
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if isinstance(value, str):
-        return _embedded(value) or value
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    if isinstance(value, Image.Image):
-        return _lossless(value)
-    raise RowError("malformed row", f"an image is a {type(value).__name__}; give a path, bytes or base64")
+def parsed(value: Any) -> Any:
+    """The list or object that a cell spells, in JSON or as pandas prints it. Otherwise the value itself."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return DECODER.decode(value)
+    # NumPy prints a list without commas, which Python would read as one joined string.
+    if not _UNSEPARATED.search(value):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value.strip())
+    return value
 
 
-def _embedded(text: str) -> bytes | None:
-    """The image in a data URI or in bare base64. None for a path."""
-    looks_like_base64 = len(text) >= _SHORTEST_BASE64 and text.startswith(_BASE64_STARTS) and "." not in text
-    if not looks_like_base64 and not text.startswith("data:"):
-        return None
-    _, _, after_header = text.rpartition(",")
-    payload = "".join(after_header.split())
-    try:
-        return base64.b64decode(payload + "=" * (-len(payload) % 4), altchars=b"-_", validate=True)
-    except (binascii.Error, ValueError) as error:
-        raise RowError("undecodable image", f"its base64 is broken ({error}); encode it again") from None
+def as_flag(value: Any) -> bool | None:
+    """None unless it says true or false, or is 1 or 0."""
+    text = str(value).strip().lower()
+    with contextlib.suppress(ValueError):
+        text = {0.0: "false", 1.0: "true"}.get(float(text), text)
+    return {"false": False, "true": True}.get(text)
 
 
-def _lossless(image: Image.Image) -> bytes:
-    content = io.BytesIO()
-    try:
-        kind = "PNG" if image.mode in _PNG_MODES else "TIFF"
-        image.save(content, kind, exif=image.getexif(), compress_level=1)
-    except (OSError, ValueError) as error:
-        raise RowError("undecodable image", f"{error}; replace it or remove the row") from None
-    return content.getvalue()
+def as_plain(value: Any) -> Any:
+    """Made only of what JSON can hold, with numbers as numbers."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): as_plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain(each) for each in value]
+    return as_plain(simplified(value))
+
+
+def simplified(value: Any) -> Any:
+    """One step towards `as_plain`, for a value of any other type."""
+    if isinstance(value, JsonNumber):
+        with contextlib.suppress(ValueError):  # more digits than Python converts
+            return float(value) if "." in value or "e" in value.lower() else int(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, str | Number | datetime.date | datetime.time | os.PathLike | uuid.UUID):
+        return str(value)
+    return f"<{type(value).__name__}>"
+
+
+def as_json_text(value: Any, field: str) -> str:
+    return _encodable(json.dumps(as_plain(value), ensure_ascii=False), field)
 
 
 def _encodable(text: str, field: str) -> str:

@@ -11,9 +11,10 @@ from gpucache.store.settings import digest
 ROW_HASH_BYTES = 8
 
 
-def example_content(turns: Sequence[TurnLike], images: Sequence[str | bytes]) -> bytes:
-    """What a row means, apart from its container and its schema."""
-    content: bytes = msgpack.packb([stored_turns(turns), images], unicode_errors="surrogatepass")
+def example_content(turns: Sequence[TurnLike], images: Sequence[str | bytes], details: str = "") -> bytes:
+    """What a row means, apart from its container and its schema. Without details, it is as in format 1."""
+    meaning = [stored_turns(turns), images, details] if details else [stored_turns(turns), images]
+    content: bytes = msgpack.packb(meaning, unicode_errors="surrogatepass")
     return content
 
 
@@ -37,6 +38,11 @@ def numbering_hash(first_image: int, image_numbers: Sequence[Sequence[int]]) -> 
     return xxhash.xxh3_64_hexdigest(msgpack.packb([first_image, image_numbers]))
 
 
+def columns_hash(columns: Sequence[bytes]) -> str:
+    """Of what a chunk's records keep of their rows."""
+    return xxhash.xxh3_64_hexdigest(msgpack.packb(columns))
+
+
 def source_stamp(
     version: str,
     *,
@@ -47,9 +53,12 @@ def source_stamp(
     max_images: int,
     media_dir: str | None,
     allow_urls: bool,
+    prompt: str | None,
+    response: str | None,
+    ignore: Sequence[str],
 ) -> str:
     """Equal stamps mean that the same rows would be read, and their images sought in the same places."""
-    reading = {
+    reading: dict[str, object] = {
         "encoding": encoding,
         "columns": dict(columns),
         "storage_options": None,  # credentials change no row
@@ -57,4 +66,6 @@ def source_stamp(
         "max_json_depth": max_json_depth,
         "max_images": max_images,
     }
+    later = {"prompt": prompt, "response": response, "ignore": ignore}
+    reading.update((name, value) for name, value in later.items() if value not in (None, ()))
     return digest([version, reading, media_dir, allow_urls])

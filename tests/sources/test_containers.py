@@ -2,12 +2,13 @@ import io
 import json
 import os
 import tarfile
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gpucache import DataError
+from gpucache import DataError, StaleCacheError
 from gpucache.store.manifest import read_manifest
 from tests.support.data import answers, build, contents, encoded, picture, python, rejections, write_jsonl
 
@@ -159,3 +160,66 @@ def test_chinese_names_and_text_under_a_locale_that_is_not_utf8(tmp_path):
     for command in (["build", data, "--model", "bytes", "--max-rejected", "1", "--out"], ["show"], ["info"]):
         python("-m", "gpucache", *command, tmp_path / "cache", env=environment)
     assert answers(tmp_path / "cache") == ["猫"]
+
+
+def described(name, number):
+    return [
+        (f"{name}.jpg", JPEGS[number]),
+        (f"{name}.json", json.dumps({"caption": CAPTIONS[number]}).encode()),
+    ]
+
+
+def test_dots_in_a_tar_members_name_lose_no_answer(tmp_path):
+    dotted = [
+        *described("shot_10.15.01", 0),
+        ("shot_10.15.02.txt", "二".encode()),
+        ("shot_10.15.02.jpg", JPEGS[1]),
+    ]
+    two_images = [("pair.0.jpg", JPEGS[0]), ("pair.1.jpg", JPEGS[1]), ("pair.txt", b"both")]
+    clashing = [(f"doc.{n}.json", json.dumps({"prompt": "p", "response": n}).encode()) for n in (1, 2)]
+    cache = build(tmp_path, write_tar(tmp_path / "a.tar", dotted + two_images + clashing), max_rejected=1)
+    assert answers(cache) == ["one", "二", "both"]
+    assert [images for *_, images in contents(cache)] == [JPEGS[:1], JPEGS[1:2], JPEGS[:2]]
+    (rejection,) = rejections(cache)
+    assert "doc.2.json and another member of doc.* both give 'response'" in rejection["reason"]
+
+
+@pytest.mark.parametrize("first", [".jpg", ".json"])
+def test_a_tar_whose_members_are_not_adjacent_stops_the_build(tmp_path, first):
+    row = json.dumps({"question": "What?", "answer": "That."}).encode()
+    sorted_members = [each for n in range(250) for each in [(f"{n}.jpg", JPEGS[0]), (f"{n}.json", row)]]
+    apart = sorted(sorted_members, key=lambda member: not member[0].endswith(first))
+    with pytest.raises(
+        DataError, match=r"a.tar, row 251: the members named 0\.\* are not adjacent.*--sort=name"
+    ):
+        build(tmp_path, write_tar(tmp_path / "a.tar", apart), max_rejected=1)
+    assert len(answers(build(tmp_path, write_tar(tmp_path / "a.tar", sorted_members)))) == 250
+
+
+def test_img2datasets_parquet_gives_images_and_captions_and_rejects_failed_downloads(tmp_path):
+    when = pa.array([1, 2], pa.timestamp("ns"))
+    table = pa.table(
+        {"caption": ["one", "two"], "url": ["http://a/a.jpg"] * 2, "jpg": [JPEGS[0], None], "at": when}
+    )
+    pq.write_table(table, tmp_path / "0.parquet")
+    cache = build(tmp_path, tmp_path / "0.parquet", max_rejected=1)
+    assert [images for *_, images in contents(cache)] == [[JPEGS[0]]]
+    assert [each["reason"].split(":")[0] for each in rejections(cache)] == ["no image"]
+
+
+@pytest.mark.parametrize("top", ["", "images/"])
+def test_images_are_read_from_a_zip_file_and_a_change_in_it_is_seen(tmp_path, top):
+    def write_zip(jpegs):
+        with zipfile.ZipFile(tmp_path / "images.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for number, jpeg in enumerate(jpegs):
+                archive.writestr(f"{top}{number}.jpg", jpeg)
+
+    write_zip(JPEGS)
+    rows = [{"image": f"./{number}.jpg", "caption": "c"} for number in range(4)]
+    options = {"media_dir": tmp_path / "images.zip", "max_rejected": 1, "workers": 2}
+    cache = build(tmp_path, rows, **options)
+    assert [images for *_, images in contents(cache)] == [[jpeg] for jpeg in JPEGS]
+    assert [each["reason"].split(":")[0] for each in rejections(cache)] == ["missing image"]
+    write_zip(JPEGS[::-1])
+    with pytest.raises(StaleCacheError, match=r"0\.jpg has changed"):
+        build(tmp_path, tmp_path / "train.jsonl", **options)

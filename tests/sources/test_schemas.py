@@ -1,10 +1,11 @@
 import base64
+from collections import Counter
 
 import pytest
 
 from gpucache.errors import DataError, RowError
 from gpucache.recipes.plain_example import as_plain
-from gpucache.sources.schemas import to_example
+from gpucache.sources.schemas import read_row
 from gpucache.sources.source import ReadOptions
 from tests.support.data import build, contents, encoded, picture, rejections
 
@@ -14,7 +15,7 @@ ANSWER = ("assistant", ("A",))
 
 
 def read(row, **options):
-    return as_plain(to_example(row, ReadOptions(**options)))
+    return as_plain(*read_row(row, ReadOptions(**options), Counter()).examples)
 
 
 def said(question, answer="A", **fields):
@@ -104,9 +105,9 @@ def test_columns_map_other_names_and_take_them_from_their_usual_field():
         ({"messages": [{"role": "user", "content": "Q"}]}, "no assistant turn"),
         (said("Q", videos=["a.mp4"]), "unsupported"),
         (said([{"type": "input_audio"}]), "unsupported"),
-        ({"messages": [{"role": "assistant", "content": "A", "tool_calls": [{}]}]}, "unsupported"),
+        ({"messages": [{"role": "assistant", "content": "A", "tool_calls": [3]}]}, "a tool call must be"),
         ({"messages": [{"role": "narrator", "content": "A"}]}, "narrator"),
-        ({"prompt": "Q", "response": {"a": 1}}, "make it one string"),
+        ({"text": {"a": 1}}, "make it one string"),
         ({"prompt": "Q", "response": "\ud800"}, "invalid text"),
         ({"image": "data:image/png;base64,%%%", "caption": "A"}, "base64"),
         ({"image": ["a"] * 257, "caption": "A"}, "--max-images"),
@@ -122,25 +123,10 @@ def test_beside_an_answer_text_is_the_question_but_beside_a_label_it_is_a_docume
     assert read({"text": "Q", "label": 1}).turns == (("text", ("Q",)),)
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}])
-def test_a_turn_that_is_marked_as_not_to_be_learnt_is_never_trained_on(mark):
-    row = said("Q")
-    row["messages"][1].update(mark)
-    with pytest.raises(RowError, match="exempt from the loss"):
-        read(row)
-
-
-def test_the_summary_names_the_keys_that_nothing_reads(tmp_path, capsys):
-    row = {"instruction": "Q", "response": "A"}
-    build(tmp_path, [{**row, "context": "C"}, {**row, "context": "C", "question": "R"}, row], quiet=False)
-    notes = [line.strip() for line in capsys.readouterr().out.splitlines() if "ignored" in line]
-    assert notes == ["2 rows with the ignored key 'context'", "1 rows with the ignored key 'question'"]
-
-
 def test_a_mapped_column_must_be_in_some_row(tmp_path):
     rows = [said("Q")] * 300 + [said("Q", photo=BASE64)]
-    with pytest.raises(DataError, match=r"train.jsonl .*image=foto.*\['photo'\]"):
-        build(tmp_path, rows, columns={"image": "foto"})
+    with pytest.raises(DataError, match=r"train.jsonl .*image=foto.*'photo'\]"):
+        build(tmp_path, rows, columns={"image": "foto"}, ignore=["photo"])
     assert not (tmp_path / "cache" / "manifest.json").exists()
     assert contents(build(tmp_path, rows, columns={"image": "photo"}))[-1][2] == [JPEG]
 

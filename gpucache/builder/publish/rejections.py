@@ -23,7 +23,7 @@ def require_few_rejections(
         remedy += ", or raise --max-rejected: the work done is reused"
     lines = [f"{headline}:"]
     for kind, count in list(manifest.rejections.items())[:_REASONS_SHOWN]:
-        example = f" (the first: {first_reasons[kind]})" if kind in first_reasons else ""
+        example = f", the first: {first_reasons[kind]}" if kind in first_reasons else ""
         lines.append(f"  {count:,} {kind}{example}")
     lines.append(f"All are in {listed_in}. {remedy}.")
     raise DataError(printable("\n".join(lines)))

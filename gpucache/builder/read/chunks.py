@@ -1,7 +1,8 @@
 """Cuts the stream of rows into chunks. One worker turns a chunk into one pair of shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from gpucache._numbers import clamp
 from gpucache.builder.overlap import Overlapper
@@ -10,8 +11,10 @@ from gpucache.builder.scratch import Scratch
 from gpucache.errors import DataError, RowError
 from gpucache.sources.example import Example
 from gpucache.sources.reader import ReadRow
+from gpucache.sources.values import simplified
+from gpucache.store.columns import ColumnPacker
 from gpucache.store.hashes import example_content, numbering_hash, rejection_content, row_hash
-from gpucache.store.parts import Origin
+from gpucache.store.parts import Origin, Part
 
 # A chunk may be this share of all that came before it, within the bounds below. So a small set uses every
 # worker, and a huge one has few files.
@@ -20,6 +23,7 @@ _ROWS = 256, 8192
 _FILE_BYTES = 32 << 20, 1 << 30
 _HELD_BYTES = 8 << 20  # of text and embedded images, which wait in memory
 _MISSES_BEFORE_GIVING_UP = 200
+_ORIGINALS = 32
 
 
 @dataclass
@@ -31,6 +35,10 @@ class Chunk:
     new_images: list[ImageFile] = field(default_factory=list)  # those that no earlier row names
     origins: list[Origin] = field(default_factory=list)
     row_hashes: bytearray = field(default_factory=bytearray)
+    columns: list[bytes] = field(default_factory=list)  # for each row, packed; if it is rejected, the reason
+    # By row, a few as their container gave them. They are for the self-check, and go to no worker.
+    originals: dict[int, Mapping[Any, Any]] = field(default_factory=dict)
+    earlier: Part | None = None  # of the same rows. Its images hold, and its records may not
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -45,6 +53,7 @@ class Chunker:
         self._finder = finder
         self._scratch = scratch
         self._rows_with_files = Overlapper().map(self._find_images, rows)
+        self._packer = ColumnPacker(simplified)
         self._file_bytes = 0
         self._misses = 0
         self.rows = 0
@@ -74,19 +83,26 @@ class Chunker:
         if isinstance(example, RowError):
             content = rejection_content(example.kind)
         else:
-            content = example_content(example.turns, example.images)
+            details = example.details()
+            content = example_content(example.turns, example.images, details)
+            if len(chunk.originals) < (2 * _ORIGINALS if details else _ORIGINALS):
+                chunk.originals[len(chunk)] = row.original
             if files:  # for an encoder that opens them
                 example = example._replace(images=tuple(file.content or file.location for file in files))
         chunk.examples.append(example)
         chunk.image_numbers.append([self._number(chunk, row, file) for file in files])
         chunk.row_hashes += row_hash(content)
+        columns, left_out = self._packer.pack(row.columns)
+        chunk.columns.append(ascii(example.detail).encode() if isinstance(example, RowError) else columns)
+        for name in left_out:
+            row.source.notes[f"rows whose {name!r} is too large to keep as a column"] += 1
 
-        if chunk.origins and row.number > 1:
-            source, first_row, rows = chunk.origins[-1]
-            chunk.origins[-1] = Origin(source, first_row, rows + 1)
+        last = chunk.origins[-1] if chunk.origins else None
+        if last and row.number == last.first_row + last.rows:
+            chunk.origins[-1] = Origin(last.source, last.first_row, last.rows + 1)
         else:
             chunk.origins.append(Origin(row.source.name, first_row=row.number, rows=1))
-        return len(content)
+        return len(content) + len(columns)
 
     def _number(self, chunk: Chunk, row: ReadRow, file: ImageFile) -> int:
         number = self._scratch.number(file.key)

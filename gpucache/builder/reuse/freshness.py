@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Sequence
 
 from gpucache.builder.job import Job
@@ -11,7 +12,7 @@ from gpucache.recipes.fingerprint import tokenizer_differences
 from gpucache.sources.source import Source
 from gpucache.sources.storage import Storage
 from gpucache.store.hashes import source_stamp
-from gpucache.store.manifest import Manifest, SourceStamp
+from gpucache.store.manifest import FORMAT_VERSION, Manifest, SourceStamp
 from gpucache.store.parts import ImageStamp, read_part
 from gpucache.store.settings import POLICY_DEFAULTS, differences
 
@@ -30,6 +31,8 @@ def require_same_settings(job: Job, old: Manifest) -> None:
         if old.encoder_version != encoder.version:
             changes.append(f"the encoder's version (was {old.encoder_version}, now {encoder.version})")
     changes += differences(old.policies, job.policies(), POLICY_DEFAULTS)
+    if changes and old.format_version < FORMAT_VERSION and "added_stop" in "".join(changes):
+        raise stale(job, "an earlier release built it, and left its answers without a stop token")
     if changes:
         raise stale(job, f"it differs in {'; '.join(changes)}")
 
@@ -40,6 +43,8 @@ def source_stamps(job: Job, sources: Sequence[Source]) -> list[SourceStamp]:
 
 def is_current(job: Job, old: Manifest, sources: Sequence[Source]) -> bool:
     """The quick answer, from sizes and times alone. After a no, the rows are compared by content."""
+    if old.format_version < FORMAT_VERSION and os.access(job.out, os.W_OK):
+        return False  # its records must be checked once, which a read-only cache could not note
     stamps = [_stamp_of(job, source) for source in sources]
     if None in stamps or stamps != [source.stamp for source in old.sources]:
         return False
@@ -61,6 +66,9 @@ def _stamp_of(job: Job, source: Source) -> str | None:
         max_images=options.max_images,
         media_dir=job.media_dir,
         allow_urls=job.allow_urls,
+        prompt=options.prompt.text if options.prompt else None,
+        response=options.response.text if options.response else None,
+        ignore=options.ignore,
     )
 
 

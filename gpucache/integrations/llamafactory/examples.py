@@ -11,9 +11,11 @@ from llamafactory.data.converter import get_dataset_converter
 
 from gpucache.errors import RowError
 from gpucache.sources.example import Example, Turn
+from gpucache.sources.image_values import as_images
 from gpucache.sources.reader import ReadRow, read_rows
+from gpucache.sources.schemas import Reading
 from gpucache.sources.source import ReadOptions, Source
-from gpucache.sources.values import as_images, as_text, is_blank
+from gpucache.sources.values import as_text, is_blank
 
 _COLUMNS = (
     "prompt",
@@ -58,7 +60,7 @@ def read_examples(listing: Any, sources: Sequence[Source], data_args: Any) -> It
     return itertools.islice(read_rows(sources, functools.partial(_example, converter)), data_args.max_samples)
 
 
-def _example(converter: Any, row: Mapping[str, Any], source: Source) -> Example:
+def _example(converter: Any, row: Mapping[str, Any], source: Source) -> Reading:
     try:
         aligned = converter(collections.defaultdict(lambda: None, row))  # a table's absent cell is None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -72,4 +74,4 @@ def _example(converter: Any, row: Mapping[str, Any], source: Source) -> Example:
         *aligned["_response"],
     ]
     turns = [Turn(message["role"], (as_text(message["content"], message["role"]),)) for message in messages]
-    return Example(tuple(turns), as_images(aligned["_images"]))
+    return Reading([Example(tuple(turns), as_images(aligned["_images"]))], columns={}, unread=[])

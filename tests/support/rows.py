@@ -1,0 +1,54 @@
+"""Rows as a test states them, and samples as a person would read them."""
+
+import re
+import shlex
+
+from gpucache.cli import main
+from tests.support.data import contents, encoded, picture
+
+PICTURES = {name: encoded(picture(seed=seed)) for seed, name in enumerate(["a.jpg", "b.jpg"])}
+_BOS, _EOS, _VISION_START = 257, 258, 260
+
+
+def save_pictures(folder):
+    for name, content in PICTURES.items():
+        (folder / name).write_bytes(content)
+
+
+def chat(*texts, **columns):
+    turns = [
+        {"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)
+    ]
+    return {"messages": turns, **columns}
+
+
+def samples(cache):
+    """Of `--model bytes --recipe chat`, as in "user: <a.jpg>What?|assistant: ⟦A boat.⟧"."""
+    names = {content: name for name, content in PICTURES.items()}
+    described = []
+    for ids, labels, images in contents(cache):
+        pictures, text = iter(images), b""
+        for token, label, before in zip(ids, labels, [-100, *labels], strict=False):
+            text += "⟦".encode() * (label != -100 and before == -100)
+            if token == _VISION_START:
+                text += f"<{names[next(pictures)]}>".encode()
+            elif token == _EOS:
+                text += "⟧".encode() * (label != -100)
+            elif token == _BOS:
+                text += b"|"
+            elif token < 256:
+                text += bytes([token])
+        described.append(re.sub(r"\|(\w+)\n", r"|\1: ", text.decode()).removeprefix("|"))
+    return described
+
+
+def command(data, *options):
+    """Builds beside the data, and returns the exit status."""
+    usual = ["--model", "bytes", "--recipe", "chat", "--workers", "1", "--overwrite"]
+    return main(["build", str(data), "--out", str(data.parent / "cache"), *usual, *options])
+
+
+def advice_in(message):
+    """Each run of options that it gives, as a shell would split it."""
+    option = r"--(?:columns|prompt|response|ignore) (?:'[^']*'|[^\s,]*[^\s,.])"
+    return [shlex.split(run) for run in re.findall(f"{option}(?: {option})*", message)]
