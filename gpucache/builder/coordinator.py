@@ -23,7 +23,7 @@ from gpucache.builder.reuse.earlier_work import EarlierWork
 from gpucache.builder.reuse.freshness import is_current, require_same_settings, stale
 from gpucache.builder.scratch import Scratch
 from gpucache.builder.summary import summary
-from gpucache.builder.tokens.selfcheck import check_first_chunk
+from gpucache.builder.tokens.selfcheck import SelfCheck
 from gpucache.builder.workers.executors import open_executor
 from gpucache.builder.workers.worker import Executor, Worker
 from gpucache.errors import CacheError
@@ -52,10 +52,12 @@ def run_build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow]) -> M
             else:
                 manifest = _build(job, sources, rows, old)
                 headline = f"Built {job.out} in {time.monotonic() - began:.1f} s."
+                if old and (old.identity, old.record_shards) == (manifest.identity, manifest.record_shards):
+                    headline = f"{job.out} is up to date."
     except (OSError, sqlite3.Error) as error:
         raise _cannot_write(job.out, error) from error
     if not job.quiet:
-        print(summary(headline, job.out, manifest))
+        print(summary(headline, job.out, manifest, [line for source in sources for line in source.remarks]))
     return manifest
 
 
@@ -87,7 +89,7 @@ def _build_parts(
 ) -> list[File]:
     parts: dict[int, File] = {}  # by first row
     running: dict[Future[File], range] = {}  # the rows of each
-    checked = False
+    self_check = SelfCheck(job)
     with tqdm(desc="Building", unit=" rows", smoothing=0.1, disable=job.quiet) as bar:
 
         def collect(most_running: int) -> None:
@@ -110,9 +112,9 @@ def _build_parts(
                 parts[chunk.first_row] = reused
                 bar.update(len(chunk))
                 continue
-            if not checked:
-                check_first_chunk(job, chunk)
-                checked = True
+            if chunk.earlier is None:
+                self_check.run(chunk)
+            chunk.originals = {}
             running[executor.submit(chunk)] = range(chunk.first_row, chunker.rows)
             collect(most_running=executor.workers)
         bar.total = chunker.rows

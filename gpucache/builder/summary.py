@@ -1,13 +1,23 @@
 """What a build says when it ends."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpucache._text import human_bytes, printable
+from gpucache.builder.first_sample import first_sample
 from gpucache.recipes.registry import is_built_in, restore_recipe
-from gpucache.store.manifest import FITTED_BYTES_NOTE, RAW_BYTES_NOTE, REJECTED, Manifest
+from gpucache.store.manifest import (
+    FITTED_BYTES_NOTE,
+    LABELS_NOTE,
+    RAW_BYTES_NOTE,
+    REJECTED,
+    UNKNOWN_LABELS_NOTE,
+    Manifest,
+)
 
 _FIT_WORTH_MENTIONING = 4  # times smaller
+_UNKNOWN_WORTH_A_WARNING = 0.005  # of the labels
 
 
 def describe(folder: Path, manifest: Manifest) -> list[str]:
@@ -17,6 +27,7 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
         rejected += f", listed in {folder / REJECTED}"
     notes = dict(manifest.notes)
     raw_bytes, fitted_bytes = notes.pop(RAW_BYTES_NOTE, 0), notes.pop(FITTED_BYTES_NOTE, 0)
+    unknown_labels, labels = notes.pop(UNKNOWN_LABELS_NOTE, 0), notes.pop(LABELS_NOTE, 0)
     lines = [
         f"{manifest.samples:,} samples, {manifest.images:,} images, {manifest.tokens:,} text tokens, "
         f"{human_bytes(manifest.size)}",
@@ -31,6 +42,11 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
             f"{human_bytes(fitted_bytes)} of {human_bytes(raw_bytes)}, "
             "and every epoch would decode that much less."
         )
+    if unknown_labels > _UNKNOWN_WORTH_A_WARNING * labels:
+        lines.append(
+            f"Warning: {unknown_labels / labels:.1%} of the labels are the unknown token, <unk>, "
+            "which is all that the model would learn to write there. Use a model that knows this language."
+        )
     if _is_slow_path(manifest):
         lines.append(
             "This is the slow path: the model has no recipe, so its stock processor runs on every batch."
@@ -38,14 +54,15 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def summary(headline: str, folder: Path, manifest: Manifest) -> str:
+def summary(headline: str, folder: Path, manifest: Manifest, remarks: Sequence[str]) -> str:
     arguments = [repr(str(folder)), "batch_size=8", *_needed_arguments(manifest)]
     lines = [
         headline,
-        *(f"  {line}" for line in describe(folder, manifest)),
+        *(f"  {line}" for line in (*describe(folder, manifest), *remarks)),
         f"Look at it with `gpucache show {shlex.quote(str(folder))}`, and train from it with:",
         "  from gpucache import GpuCachedLoader",
         f"  loader = GpuCachedLoader({', '.join(arguments)})",
+        *first_sample(folder, manifest),
     ]
     return "\n".join(map(printable, lines))
 

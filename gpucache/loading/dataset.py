@@ -89,6 +89,10 @@ class CachedDataset:
         read = self.source.locate(self.source.draw(0, numbers % len(self), IN_ORDER))
         return [as_item(sample) for sample in read()]
 
+    def row(self, sample_id: int) -> dict[Any, Any]:
+        """The columns that the cache keeps of a sample's source row, with `__source__` and `__row__`."""
+        return self.source.row(operator.index(sample_id))
+
     def __repr__(self) -> str:
         return f"CachedDataset({self.source.about.name!r}, {len(self):,} samples)"
 

@@ -10,16 +10,18 @@ from gpucache.errors import CacheError
 from gpucache.store.files import File, damaged, file_from_stored, file_to_stored, open_inside
 from gpucache.store.settings import FIRST_ENCODER_VERSION, Settings, digest, stored_policies
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # What this reader understands of the features that a manifest can require.
 KNOWN_FEATURES: frozenset[str] = frozenset()
 MANIFEST = "manifest.json"
 REJECTED = "rejected.jsonl"
 MARKER = ".gpucache"
 
-# Format 1 keeps these two sums among the notes, whose other keys are text for the summary.
+# These sums are kept among the notes, whose other keys are text for the summary.
 RAW_BYTES_NOTE = "image bytes"
 FITTED_BYTES_NOTE = "image bytes if fitted"
+UNKNOWN_LABELS_NOTE = "labels that are the unknown token"
+LABELS_NOTE = "labels"  # only beside the one above
 # Keys that came after the format's release. They are written only when they differ from these values.
 _LATER_KEYS: dict[str, Any] = {"requires": [], "encoder_version": FIRST_ENCODER_VERSION}
 

@@ -4,7 +4,7 @@ Parts are the build's whole memory: the index is made from them, and a rerun com
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,13 +25,14 @@ from gpucache.store.files import (
 )
 from gpucache.store.hashes import ROW_HASH_BYTES
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
+from gpucache.store.manifest import FORMAT_VERSION
 from gpucache.store.table import Entries
 
 _CHECKSUM_BYTES = 8
 
 
 class Origin(NamedTuple):
-    """Consecutive rows of one source."""
+    """Consecutive rows of one source. Each further example of one row begins another origin."""
 
     source: str
     first_row: int  # counted from 1
@@ -81,12 +82,14 @@ class PartRecords:
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
+    format_version: int = FORMAT_VERSION  # 1 until a later release has checked its records
     provenance: str  # its digest
     first_row: int
     first_image: int
     origins: list[Origin]
     row_hashes: bytes
     numbering: str
+    columns: str | None  # their hash; None if its records are of format 1, which keeps none
     images: PartImages
     records: PartRecords
 
@@ -104,6 +107,13 @@ def origin_of(origins: Sequence[Origin], row: int) -> tuple[str, int]:
             return origin.source, origin.first_row + row
         row -= origin.rows
     raise IndexError(row)
+
+
+def rows_of(origins: Sequence[Origin]) -> Iterator[tuple[str, int]]:
+    """`origin_of` for each row in turn."""
+    for origin in origins:
+        for number in range(origin.first_row, origin.first_row + origin.rows):
+            yield origin.source, number
 
 
 def write_part(folder: Path, part: Part) -> File:
@@ -134,12 +144,14 @@ def parts_by_first_row(folder: Path) -> dict[int, list[str]]:
 def _to_stored(part: Part) -> dict[str, Any]:
     images, records = part.images, part.records
     return {
+        "format_version": part.format_version,
         "settings": part.provenance,
         "first_row": part.first_row,
         "first_image": part.first_image,
         "origins": [(origin.source, origin.first_row, origin.rows) for origin in part.origins],
         "row_hashes": part.row_hashes,
         "numbering": part.numbering,
+        "columns": part.columns,
         "stamps": [
             (stamp.locations, stamp.size, stamp.version, stamp.hash, stamp.retry) for stamp in images.stamps
         ],
@@ -183,6 +195,7 @@ def _from_stored(fields: Mapping[str, Any]) -> Part:
         shard=fields["record_shard"] and file_from_stored(fields["record_shard"]),
     )
     return Part(
+        format_version=fields.get("format_version", 1),
         provenance=fields["settings"],
         first_row=fields["first_row"],
         first_image=fields["first_image"],
@@ -191,6 +204,7 @@ def _from_stored(fields: Mapping[str, Any]) -> Part:
         ],
         row_hashes=fields["row_hashes"],
         numbering=fields["numbering"],
+        columns=fields.get("columns"),
         images=images,
         records=records,
     )

@@ -1,4 +1,4 @@
-"""A record: one sample's token IDs and its example's text, as a msgpack array."""
+"""A record: one sample's token IDs, its example's text and its row's columns, as a msgpack array."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache._numbers import Bytes
+from gpucache.store.columns import unpack_columns
 
 TokenIds = NDArray[np.integer[Any]]
 _DTYPE_BY_WIDTH: dict[int, np.dtype[Any]] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
@@ -31,13 +32,17 @@ def stored_turns(turns: Sequence[TurnLike]) -> list[Any]:
     return [(turn.role, turn.parts) for turn in turns]
 
 
-def pack_record(ids: TokenIds, text: RecordText, turns: Sequence[TurnLike]) -> bytes:
+def pack_record(
+    ids: TokenIds, text: RecordText, turns: Sequence[TurnLike], details: str, columns: bytes
+) -> bytes:
     width = 2 if ids.max(initial=0) < 1 << 16 else 4
     source = text.source.encode("utf-8", "replace").decode()  # a file's name need not be valid Unicode
     fields = {"source": source, "row": text.row, "turns": stored_turns(turns), "prompt": text.prompt}
-    # The text is packed apart, so that training does not pay for parsing it.
+    if details:
+        fields["details"] = details
+    # The text and the columns are packed apart, so that training does not pay for parsing them.
     record: bytes = msgpack.packb(
-        [width, ids.astype(_DTYPE_BY_WIDTH[width]).tobytes(), msgpack.packb(fields)]
+        [width, ids.astype(_DTYPE_BY_WIDTH[width]).tobytes(), msgpack.packb(fields), columns]
     )
     return record
 
@@ -51,3 +56,9 @@ def record_text(record: Bytes) -> RecordText:
     _, _, packed_text, *_ = msgpack.unpackb(record)
     fields = msgpack.unpackb(packed_text)
     return RecordText(source=fields["source"], row=fields["row"], prompt=fields["prompt"])
+
+
+def record_columns(record: Bytes) -> dict[Any, Any]:
+    """Empty in format 1."""
+    _, _, _, *later = msgpack.unpackb(record)
+    return unpack_columns(later[0]) if later else {}

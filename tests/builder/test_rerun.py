@@ -41,11 +41,21 @@ def test_files_that_were_moved_or_saved_another_way_are_not_built_again(tmp_path
     identity = read_manifest(build(tmp_path, write_jsonl(tmp_path / "old/train.jsonl", rows))).identity
     shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copy)
     shutil.rmtree(tmp_path / "old")
-    (tmp_path / "new/data.json").write_text(json.dumps([{**row, "id": 1} for row in rows], indent=2))
+    (tmp_path / "new/data.json").write_text(json.dumps(rows, indent=2))
     assert read_manifest(build(tmp_path, tmp_path / "new/data.json")).identity == identity
     assert built == [4, 4, 2]
     build(tmp_path, tmp_path / "new/data.json", quiet=False)
     assert "up to date" in capsys.readouterr().out
+
+
+def test_a_changed_column_is_kept_without_building_the_images_again(tmp_path):
+    rows = visualglm_rows(tmp_path, 10)
+    before = read_manifest(build(tmp_path, [{**row, "score": 1} for row in rows]))
+    cache = build(tmp_path, [{**row, "score": 0.5} for row in rows])
+    after = read_manifest(cache)
+    assert after.identity == before.identity
+    assert after.image_shards == before.image_shards
+    assert CachedDataset(cache).row(9)["score"] == 0.5
 
 
 def test_only_added_rows_and_files_are_built(tmp_path, built):

@@ -75,7 +75,7 @@ def test_build_then_info(tmp_path, run):
         5,
         4,
         1,
-        1,
+        2,
         "visualglm",
     ]
 
@@ -150,7 +150,11 @@ def test_show_prints_the_models_text_with_no_tokenizer_or_source(tmp_path, run, 
         ),
         ({"prompt": "Q", "response": "A"}, {}, "Q<eos>[[A<eos>]]"),
         ({"text": "ab" * 600}, {}, "[[" + "ab" * 512 + "]]"),
-        ({"image": "a.jpg", "caption": "A"}, {"model": "llava-next"}, "USER: <image>\n ASSISTANT:[[ A ]]"),
+        (
+            {"image": "a.jpg", "caption": "A"},
+            {"model": "llava-next"},
+            "USER: <image>\n ASSISTANT:[[ A<|im_end|>]]",
+        ),
     ],
     ids=["visualglm", "seq2seq", "text", "stock"],
 )

@@ -9,7 +9,7 @@ import pytest
 @pytest.fixture(scope="session")
 def unpacked_release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    for part in ("caches", "llamafactory"):
+    for part in ("caches", "llamafactory", "misread"):
         with tarfile.open(Path(__file__).parent / "format-1" / f"{part}.tar.xz") as tar:
             tar.extractall(folder / part, filter="data")
     return folder

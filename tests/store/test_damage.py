@@ -27,8 +27,8 @@ def test_a_missing_shard_is_named_at_opening(cache):
 
 
 def test_a_newer_format_is_refused_by_name(cache):
-    (cache / "manifest.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(CacheError, match=r"format version 2.*Upgrade"):
+    (cache / "manifest.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(CacheError, match=r"format version 3.*Upgrade"):
         CachedDataset(cache)
 
 

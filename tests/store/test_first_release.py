@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpucache import GpuCachedLoader, ModelError, StaleCacheError
+from gpucache import CachedDataset, GpuCachedLoader, ModelError, StaleCacheError
 from gpucache._versions import transformers_version
-from gpucache.builder.workers.worker import Worker
+from gpucache.builder.workers import worker
 from gpucache.cli import main
 from tests.support import models
+from tests.support.data import contents
 from tests.support.release import (
     FACTORY_COMMAND,
     FACTORY_KINDS,
@@ -23,6 +24,7 @@ from tests.support.release import (
     POSITIONS,
     build_from_python,
     build_kind,
+    build_misread,
     factory_loaders,
     long_loader,
     model_options,
@@ -55,7 +57,7 @@ def right(request):
 def test_a_cache_that_lacks_its_stops_is_stale(release, kind, more):
     release("caches")
     before = manifest_of(f"caches/{usable(kind)}")
-    with pytest.raises(StaleCacheError, match=r"added_stop.*--overwrite"):
+    with pytest.raises(StaleCacheError, match=r"without a stop token.*--overwrite"):
         build_kind(kind, **more)
     assert manifest_of(f"caches/{kind}") == before
     assert manifest_of(build_kind(kind, overwrite=True))["tokens"] > before["tokens"]
@@ -63,9 +65,11 @@ def test_a_cache_that_lacks_its_stops_is_stale(release, kind, more):
 
 @pytest.fixture
 def rows_built(monkeypatch):
-    counts, call = [], Worker.__call__
+    counts, write = [], worker.write_records
     monkeypatch.setattr(
-        Worker, "__call__", lambda self, chunk: counts.append(len(chunk)) or call(self, chunk)
+        worker,
+        "write_records",
+        lambda job, chunk, *rest: counts.append(len(chunk)) or write(job, chunk, *rest),
     )
     return counts
 
@@ -130,7 +134,7 @@ def test_a_cache_is_found_up_to_date(release, right, rows_built, capsys):
     assert "up to date" in capsys.readouterr().out
 
 
-def test_a_cache_whose_source_has_not_moved_is_up_to_date_at_once(release, capsys):
+def test_a_cache_whose_source_has_not_moved_is_up_to_date(release, capsys):
     release("caches")
     build_from_python()
     assert "up to date" in capsys.readouterr().out
@@ -160,6 +164,42 @@ def test_a_new_build_of_the_same_data_is_the_same_cache(release, right):
     ):
         assert new[key] == old[key], key
     assert new["notes"].keys() == old["notes"].keys()
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ("exempt", "the earlier release that built the cache read it differently"),
+        ("context", "the earlier release that built the cache read it differently"),
+        ("rejected", "the earlier release that built the cache read it differently"),
+        ("labels", "now has other labels"),
+        ("refused", "was rejected then, and can now be read"),
+    ],
+)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_cache_that_was_misread_opens_as_it_is_but_is_never_extended(release, case, reason, workers):
+    if case in ("labels", "refused") and transformers_version() < (5, 3):
+        pytest.skip("its tokenizer was trained by a newer library")
+    recorded = release("misread")[case]
+    before = manifest_of(case)
+    for added in ("", '{"prompt": "More?", "response": "Yes."}\n'):
+        with open(f"{case}.jsonl", "a") as rows:
+            rows.write(added)
+        with pytest.raises(StaleCacheError, match=f"row 2 of {case}.jsonl .*{reason}.*--overwrite"):
+            build_misread(case, workers=workers)
+    assert manifest_of(case) == before
+    assert_same_run(run_loader(case), recorded)
+    assert contents(build_misread(case, overwrite=True)) == contents(build_misread(case, out="new"))
+    assert CachedDataset(case).row(2)["prompt"] == "More?"
+
+
+def test_a_cache_is_checked_once_and_knows_only_where_its_old_rows_came_from(release, monkeypatch):
+    release("caches")
+    build_kind("bytes-chat")
+    monkeypatch.setattr(worker, "rechecked", None)
+    dataset = CachedDataset(build_kind("bytes-chat", rows=None))
+    assert dataset.row(0) == {"__source__": "pairs-12.jsonl", "__row__": 1}
+    assert dataset.row(len(dataset) - 1).keys() == {"prompt", "response", "__source__", "__row__"}
 
 
 @pytest.mark.parametrize("way", POSITIONS)

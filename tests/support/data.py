@@ -12,7 +12,6 @@ from PIL import Image, ImageDraw
 
 from gpucache import CachedDataset, build_cache
 from gpucache._photos import photo_like
-from gpucache.store.settings import digest
 
 ROOT = Path(__file__).parents[2]
 WORDS = [
@@ -120,6 +119,8 @@ def rejections(cache):
 
 
 def rewrite_manifest(cache, **changes):
+    from gpucache.store.settings import digest  # not at the top: this module also runs in the first release
+
     fields = {**json.loads((cache / "manifest.json").read_text()), **changes}
     del fields["checksum"]
     (cache / "manifest.json").write_text(json.dumps({**fields, "checksum": digest(fields)}))

@@ -1,6 +1,6 @@
 """What is pinned of a release: a cache of every kind, its batches, and saved positions.
 
-    python -m tests.support.release caches|llamafactory WORK_FOLDER ARCHIVE
+    python -m tests.support.release caches|llamafactory|misread WORK_FOLDER ARCHIVE
 
 records them, in a checkout of that release. It uses only the public interface, so that it runs in any.
 """
@@ -59,6 +59,36 @@ POSITIONS = {
     "plain": ({}, 3),
     "grouped": ({"group_by_length": True}, 33),
     "packed": ({"pack": True, "max_length": 64}, 23),
+}
+
+
+class Misread(NamedTuple):
+    row: dict
+    template: str | None = None
+
+
+def _chat(*texts):
+    return {
+        "messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    }
+
+
+_TURNS = "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+_PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant "
+_EXEMPT = _chat("3+4?", "9", "Again.", "7")
+_EXEMPT["messages"][1]["weight"] = 0
+# Each cache's first row was read rightly, and this one was not.
+MISREAD = {
+    "exempt": Misread(_EXEMPT),
+    "context": Misread({"instruction": "Who won?", "context": "Blue won.", "response": "Blue."}),
+    "rejected": Misread({"question": "Which day?", "answers": ["3 May", "May 3"]}),
+    "labels": Misread(
+        _chat("Grass?", "Green.", "Snow?", "White."), _TURNS + _PROMPT + "{% else %}<|end|>{% endif %}"
+    ),
+    "refused": Misread(
+        _chat("Grass?", "Green.", "Snow?", "White."),
+        _TURNS + _PROMPT + "{{ '<think>' if messages | length > 1 }}{% endif %}",
+    ),
 }
 FACTORY_COMMAND = ["llamafactory", "--cache-root", "caches", "train", "config.yaml"]
 FACTORY_KINDS = {
@@ -214,6 +244,22 @@ def record_llamafactory():
     return recorded
 
 
+def build_misread(name, **options):
+    model = (
+        "bytes" if MISREAD[name].template is None else models.tokenizer(["<|end|>"], MISREAD[name].template)
+    )
+    usual = {"out": name, "recipe": "chat", "workers": 1, "quiet": True, "max_rejected": 1}
+    return build_cache(f"{name}.jsonl", model=model, **{**usual, **options})
+
+
+def record_misread():
+    recorded = {}
+    for name, case in MISREAD.items():
+        write_jsonl(Path(f"{name}.jsonl"), [_chat("a", "b"), case.row])
+        recorded[name] = run_loader(build_misread(name))
+    return recorded
+
+
 def without_owner(member):
     member.uname = member.gname = ""
     member.uid = member.gid = member.mtime = 0
@@ -224,7 +270,9 @@ if __name__ == "__main__":
     part, folder, archive = sys.argv[1:]
     Path(folder).mkdir(parents=True)
     with inside(folder):
-        recorded = record_caches() if part == "caches" else record_llamafactory()
+        recorded = {"caches": record_caches, "llamafactory": record_llamafactory, "misread": record_misread}[
+            part
+        ]()
         Path("recorded.json").write_text(json.dumps(recorded))
     with tarfile.open(archive, "w:xz", preset=9) as tar:
         tar.add(folder, ".", filter=without_owner)

@@ -14,7 +14,7 @@ from gpucache.builder.scratch import Scratch
 from gpucache.errors import RowError
 from gpucache.store.files import File
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
-from gpucache.store.parts import Part, PartRecords, origin_of, read_part
+from gpucache.store.parts import Part, PartRecords, read_part, rows_of
 from gpucache.store.rejected import Rejection, open_rejections, write_rejection
 from gpucache.store.table import Entries, Table, TableWriter
 
@@ -37,6 +37,7 @@ class Assembly:
         self._groups = SplitGroups(folder, scratch.images)
         self._rows_hash = xxhash.xxh3_64()
         self._images_hash = xxhash.xxh3_64()
+        self._last_rejected: object = None
         self.parts = list(parts)
         self.tables: dict[str, File] = {}
         self.image_shards: list[File] = []
@@ -99,8 +100,12 @@ class Assembly:
             accepted[sample] = False
             errors.setdefault(records.sample_rows[sample], self._scratch.failure(int(slot_image[slot])))
 
+        origins = list(rows_of(part.origins)) if errors else []
         for row, error in sorted(errors.items()):
-            source, number = origin_of(part.origins, row)
+            if (origins[row], error.kind) == self._last_rejected:  # another of the same row's examples
+                continue
+            self._last_rejected = origins[row], error.kind
+            source, number = origins[row]
             self.rejections[error.kind] += 1
             self.first_reasons.setdefault(error.kind, f"{source}, row {number}: {error.detail}")
             write_rejection(log, Rejection(source, number, error.kind, error.detail))

@@ -3,17 +3,20 @@
 import collections
 from collections.abc import Sequence
 
+import numpy as np
+
 from gpucache.builder.job import Job
 from gpucache.builder.publish.assembly import Assembly
 from gpucache.builder.reuse.freshness import source_stamps
 from gpucache.builder.tokens.vocabulary import spellings
 from gpucache.sources.source import Source
 from gpucache.store.index import Index, scan
-from gpucache.store.manifest import Manifest
+from gpucache.store.manifest import LABELS_NOTE, UNKNOWN_LABELS_NOTE, Manifest
 from gpucache.store.settings import Provenance
 from gpucache.store.vocabulary import write_vocabulary
 
-_IGNORED_KEYS_SHOWN = 12
+_IGNORED_KEYS_COUNTED = 12
+_IGNORED_KEYS_NAMED = 100
 _LONGEST_KEY_SHOWN = 60
 
 
@@ -31,8 +34,12 @@ def make_manifest(
     safe_length, notes = 0, assembly.notes.copy()
     for sample_ids in scan(len(index)):
         view = index.view(sample_ids)
+        if notes[UNKNOWN_LABELS_NOTE]:
+            notes[LABELS_NOTE] += int((view.spans["end"] - view.spans["start"]).sum(dtype=np.int64))
         safe_length = max(safe_length, job.recipe.training.safe_length(view))
         notes.update(job.recipe.training.notes(view))
+    for source in sources:
+        notes.update(source.notes)
     notes.update(_ignored_key_notes(sources))
 
     return Manifest(
@@ -62,7 +69,14 @@ def _ignored_key_notes(sources: Sequence[Source]) -> dict[str, int]:
     ignored = collections.Counter[str]()
     for source in sources:
         ignored.update(source.ignored)
-    return {
-        f"rows with the ignored key {key[:_LONGEST_KEY_SHOWN]!r}": count
-        for key, count in ignored.most_common(_IGNORED_KEYS_SHOWN)
+    keys = [(repr(key[:_LONGEST_KEY_SHOWN]), count) for key, count in ignored.most_common()]
+    notes = {
+        f"rows with the ignored key {key}, kept as a column": count
+        for key, count in keys[:_IGNORED_KEYS_COUNTED]
     }
+    if others := [key for key, _ in keys[_IGNORED_KEYS_COUNTED:]]:
+        more = ", ..." if len(others) > _IGNORED_KEYS_NAMED else ""
+        notes[f"more ignored keys, kept as columns: {', '.join(others[:_IGNORED_KEYS_NAMED])}{more}"] = len(
+            others
+        )
+    return notes

@@ -14,8 +14,8 @@ from gpucache.builder.reuse.freshness import stale
 from gpucache.errors import CacheError, StaleCacheError
 from gpucache.sources.storage import Storage
 from gpucache.store.files import File, open_checked, seal
-from gpucache.store.hashes import ROW_HASH_BYTES, image_hash
-from gpucache.store.manifest import Manifest
+from gpucache.store.hashes import ROW_HASH_BYTES, columns_hash, image_hash
+from gpucache.store.manifest import FORMAT_VERSION, Manifest
 from gpucache.store.parts import ImageStamp, Part, origin_of, parts_by_first_row, read_part, write_part
 
 _HASHED_AT_ONCE = 16
@@ -44,14 +44,18 @@ class EarlierWork:
         for name in self._names.pop(first_row, ()):
             if name not in self._published:
                 part = self._load_unpublished(name)
-                if part is not None and part.provenance == self._provenance:
+                # Without columns its records are an earlier release's.
+                if part is not None and part.provenance == self._provenance and part.columns is not None:
                     candidates.append(Candidate(name, part, published=False))
             elif not self._job.overwrite:
                 candidates.insert(0, Candidate(name, read_part(self._job.out, name), published=True))
         return candidates
 
     def reuse(self, chunk: Chunk, candidates: list[Candidate]) -> File | None:
-        """A part that holds for `chunk`. Raises if the chunk contradicts the published cache."""
+        """A part that holds for `chunk`. Raises if the chunk contradicts the published cache.
+
+        One whose records must be checked, or written with other columns, is left in the chunk for a worker.
+        """
         for name, part, published in candidates:
             try:
                 stamps = self._compare(part, chunk)
@@ -61,11 +65,17 @@ class EarlierWork:
                 continue
             if stamps is None:
                 continue
-            if stamps == part.images.stamps and chunk.origins == part.origins:
+            has_same_columns = part.columns in (None, columns_hash(chunk.columns))
+            records_hold = has_same_columns and part.format_version == FORMAT_VERSION
+            if records_hold and stamps == part.images.stamps and chunk.origins == part.origins:
                 return seal(self._job.out / name)
             # Noting the new names and times spares the next run from hashing the files again.
             images = dataclasses.replace(part.images, stamps=stamps)
-            return write_part(self._job.out, dataclasses.replace(part, images=images, origins=chunk.origins))
+            renewed = dataclasses.replace(part, images=images, origins=chunk.origins)
+            if records_hold:
+                return write_part(self._job.out, renewed)
+            chunk.earlier = renewed
+            break
         return None
 
     def _load_unpublished(self, name: str) -> Part | None:
@@ -92,7 +102,10 @@ class EarlierWork:
             place = slice(row * ROW_HASH_BYTES, (row + 1) * ROW_HASH_BYTES)
             if part.row_hashes[place] != chunk.row_hashes[place]:
                 source, number = origin_of(chunk.origins, row)
-                raise stale(self._job, f"row {number} of {source} has changed")
+                change = f"row {number} of {source} has changed"
+                if part.format_version < FORMAT_VERSION:
+                    change += ", or the earlier release that built the cache read it differently"
+                raise stale(self._job, change)
         source, number = origin_of(part.origins, len(chunk))
         raise stale(self._job, f"its rows from row {number} of {source} on are gone")
 

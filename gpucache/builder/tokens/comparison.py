@@ -1,50 +1,67 @@
 """Compares our batch of one example with the stock processor's."""
 
 import copy
+import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from gpucache.builder.images.check import StoredImage
+from gpucache.builder.tokens.original import stock_texts
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import upright_picture
+from gpucache.recipes.chat import audit
 from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.encoders.template import TemplateEncoder
+from gpucache.recipes.encoders.turns import all_but, supervised_turns
 from gpucache.recipes.expansion import expand_one
 from gpucache.recipes.geometry import Pixels
 from gpucache.recipes.processors import tokenizer_of
-from gpucache.recipes.tokens import Segment, Tokens
+from gpucache.recipes.tokens import Segment, Tokens, spans_of
 from gpucache.recipes.visions.protocol import Vision
 from gpucache.sources.example import Example
 
 Arrays = dict[str, NDArray[Any]]
 _TOKENS_SHOWN = 8
+_CHARACTERS_SHOWN = 60
+
+
+class Case(NamedTuple):
+    where: str
+    example: Example
+    images: Sequence[StoredImage]
+    tolerance: float
+    original: Mapping[Any, Any]  # the row, if it is at hand
 
 
 def difference_from_stock(
-    recipe: TrainingRecipe,
-    template: TemplateEncoder,
-    example: Example,
-    tokens: Tokens,
-    stored: Sequence[StoredImage],
-    tolerance: float,
+    recipe: TrainingRecipe, template: TemplateEncoder, case: Case, tokens: Tokens
 ) -> str | None:
     """The first difference, in words."""
-    vision = recipe.vision
-    images = [image.to_decode(recipe.geometry(*image.upright_size)) for image in stored]
+    vision, example, tolerance = recipe.vision, case.example, case.tolerance
+    text = template.renderer.render(example.turns, example.variables)
+    stock = stock_texts(template.renderer, case.original, example)
+    if stock and text not in stock:
+        start = len(os.path.commonprefix([text, stock[0]]))  # noqa: RUF071
+        shown = slice(start, start + _CHARACTERS_SHOWN)
+        return f"of the row as it stands it writes {stock[0][shown]!r} where we have {text[shown]!r}"
+
+    images = [image.to_decode(recipe.geometry(*image.upright_size)) for image in case.images]
     expansion = expand_one(tokens, [image.geometry for image in images], vision)
     (segment,) = recipe.task.cut(expansion).apply([tokens])
+    if fault := _label_fault(template, example, segment):
+        return fault
     pictures = [upright_picture(image) for image in images]
     if process := vision.batch_processor("the cache"):
         # It is the stock processor, but raises if it cannot find the answer.
         process([[segment]], [tokens.prompt], [pictures])
         return None
 
-    theirs = _stock_batch(template, example, pictures, has_pixels=vision.pixels is not None)
+    theirs = _stock_batch(template, text, pictures, has_pixels=vision.pixels is not None)
     ours = _our_batch(recipe, _without_added_stops(segment, theirs["input_ids"][0], template), images)
     if missing := sorted(theirs.keys() - ours.keys() - {"token_type_ids"}):
         return f"its batch also has {missing}"
@@ -54,6 +71,31 @@ def difference_from_stock(
         if fault := _array_difference(key, ours[key], theirs[key], vision.pixels, tolerance):
             return fault
     return None
+
+
+def _label_fault(template: TemplateEncoder, example: Example, segment: Segment) -> str | None:
+    """From the sample as the model gets it, decoded, and so by neither offsets nor marks."""
+    if template.options.train_on == "all":
+        return None
+    tokenizer = tokenizer_of(template.processor)
+
+    def decoded(ids: Sequence[int]) -> str:
+        return "".join(tokenizer.decode(ids, clean_up_tokenization_spaces=False).split())
+
+    def as_decoded(text: str | None) -> str | None:
+        """Tokenising may change case or accents, or lose characters."""
+        return text and decoded(tokenizer.encode(text, add_special_tokens=False))
+
+    ids, spans = segment.ids.tolist(), [(start, end) for start, end in spans_of(segment.labels)]
+    wanted = supervised_turns(example, template.options.train_on)
+    if len(spans) != len(wanted):
+        # A call may have been left out, and answers may adjoin.
+        has_reason = any(example.turns[turn].tool_calls or turn - 1 in wanted for turn in wanted)
+        return None if has_reason else f"our labels are {len(spans)} stretches, for {len(wanted)} answers"
+    turns = [turn._replace(parts=tuple(map(as_decoded, turn.parts))) for turn in example.turns]
+    answers = [decoded(ids[start:end]) for start, end in spans]
+    contexts = [decoded(ids[start:end]) for start, end in all_but(spans, len(ids))]
+    return audit.fault_in_labels(turns, audit.Labelled(wanted, answers, contexts))
 
 
 def _without_added_stops(segment: Segment, stock_ids: NDArray[Any], template: TemplateEncoder) -> Segment:
@@ -88,9 +130,9 @@ def _array_difference(
 
 
 def _stock_batch(
-    template: TemplateEncoder, example: Example, pictures: Sequence[Image.Image], *, has_pixels: bool
+    template: TemplateEncoder, text: str, pictures: Sequence[Image.Image], *, has_pixels: bool
 ) -> Arrays:
-    processor, text = template.processor, template.renderer.render(example.turns, example.variables)
+    processor = template.processor
     if not has_pixels:
         return {"input_ids": np.array([processor(text, add_special_tokens=False)["input_ids"]])}
     batch = _with_pillow_backend(processor)(

@@ -1,9 +1,11 @@
-"""Runs the stock processor on a few rows, and stops the build if its tokens or pixels are not ours."""
+"""Runs the stock processor on a few rows, and stops the build if its tokens or pixels are not ours.
+
+It also stops if what our batch supervises, once decoded, is not the answers.
+"""
 
 import io
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,7 +14,7 @@ from gpucache._versions import transformers_release
 from gpucache.builder.images.check import StoredImage, check_image
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
-from gpucache.builder.tokens.comparison import difference_from_stock
+from gpucache.builder.tokens.comparison import Case, difference_from_stock
 from gpucache.builder.tokens.write import encode
 from gpucache.errors import DataError, ModelError, RowError
 from gpucache.recipes.encoders.template import TemplateEncoder
@@ -28,32 +30,66 @@ _PROBE_TOLERANCE, _ROW_TOLERANCE = 1.0, 3.0
 _PROBE_SIZES = ((45, 30), (210, 701), (1300, 1100))
 
 
-class _Case(NamedTuple):
-    where: str
-    example: Example
-    images: list[StoredImage]
-    tolerance: float
+class SelfCheck:
+    """Takes the first chunk's rows of a few shapes, and from any chunk those that bring a new detail."""
 
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._template = job.recipe.encoder.template()
+        self._is_first_chunk = True
+        self._shapes: set[tuple[int, int]] = set()
+        self._details: set[str] = set()
 
-def check_first_chunk(job: Job, chunk: Chunk) -> None:
-    _require_an_encodable_row(job, chunk)
-    template = job.recipe.encoder.template()
-    if template is None:
-        return
-    for case in (*_rows(job, chunk, template), *_probes(job)):
-        records = encode(job.recipe, case.example, Counter())
+    def run(self, chunk: Chunk) -> None:
+        if self._is_first_chunk:
+            _require_an_encodable_row(self._job, chunk)
+        if self._template is not None:
+            cases = self._rows(chunk, self._template)
+            for case in (*cases, *(_probes(self._job) if self._is_first_chunk else ())):
+                self._compare(case, self._template)
+        self._is_first_chunk = False
+
+    def _compare(self, case: Case, template: TemplateEncoder) -> None:
+        records = encode(self._job.recipe, case.example, Counter())
         if isinstance(records, RowError):
-            continue
+            return
         ((tokens, _),) = records
-        difference = difference_from_stock(
-            job.recipe.training, template, case.example, tokens, case.images, case.tolerance
-        )
-        if difference:
+        if difference := difference_from_stock(self._job.recipe.training, template, case, tokens):
             raise ModelError(
                 f"{case.where}: gpucache and {type(template.processor).__name__} of transformers "
                 f"{transformers_release()} disagree: {difference}. Nothing was built. Upgrade gpucache, "
                 "or use another version of transformers."
             )
+
+    def _rows(self, chunk: Chunk, template: TemplateEncoder) -> Iterator[Case]:
+        for row in range(len(chunk)) if self._is_first_chunk else chunk.originals:
+            example, image_numbers = chunk.examples[row], chunk.image_numbers[row]
+            if isinstance(example, RowError) or len(image_numbers) > _MOST_IMAGES_CHECKED:
+                continue
+            shape, details = (len(example.turns), len(image_numbers)), _details_of(example)
+            wants_shape = self._is_first_chunk and len(self._shapes) < _ROWS_CHECKED
+            is_new = (wants_shape and shape not in self._shapes) or not details <= self._details
+            if not is_new or template.media_text.is_in(example):
+                continue
+            images = _load_images(self._job, chunk, image_numbers)
+            if images is None:
+                continue
+            self._shapes.add(shape)
+            self._details |= details
+            source, number = origin_of(chunk.origins, row)
+            yield Case(
+                f"{source}, row {number}", example, images, _ROW_TOLERANCE, chunk.originals.get(row, {})
+            )
+
+
+def _details_of(example: Example) -> set[str]:
+    present = {
+        "variables": bool(example.variables),
+        "calls": any(turn.tool_calls for turn in example.turns),
+        "reasoning": any(turn.reasoning for turn in example.turns),
+        "exempt": any(turn.exempt for turn in example.turns),
+    }
+    return {name for name, is_present in present.items() if is_present}
 
 
 def _require_an_encodable_row(job: Job, chunk: Chunk) -> None:
@@ -66,25 +102,6 @@ def _require_an_encodable_row(job: Job, chunk: Chunk) -> None:
             f"All of the first {len(chunk)} rows are rejected (--max-rejected 1 goes on regardless). "
             f"{source}, row {row}: {encode(job.recipe, chunk.examples[0], Counter())}."
         )
-
-
-def _rows(job: Job, chunk: Chunk, template: TemplateEncoder) -> Iterator[_Case]:
-    """The first rows that differ in their turns or in how many images they have."""
-    shapes = set()
-    for row, (example, image_numbers) in enumerate(zip(chunk.examples, chunk.image_numbers, strict=True)):
-        if isinstance(example, RowError) or template.media_text.is_in(example):
-            continue
-        shape = len(example.turns), len(image_numbers)
-        if shape in shapes or len(image_numbers) > _MOST_IMAGES_CHECKED:
-            continue
-        images = _load_images(job, chunk, image_numbers)
-        if images is None:
-            continue
-        source, number = origin_of(chunk.origins, row)
-        yield _Case(f"{source}, row {number}", example, images, _ROW_TOLERANCE)
-        shapes.add(shape)
-        if len(shapes) == _ROWS_CHECKED:
-            return
 
 
 def _load_images(job: Job, chunk: Chunk, image_numbers: list[int]) -> list[StoredImage] | None:
@@ -106,7 +123,7 @@ def _load_images(job: Job, chunk: Chunk, image_numbers: list[int]) -> list[Store
     return images
 
 
-def _probes(job: Job) -> Iterator[_Case]:
+def _probes(job: Job) -> Iterator[Case]:
     """Sizes that the first rows may lack: tiny, wide and large."""
     if job.recipe.training.vision.pixels is None:
         return
@@ -116,4 +133,4 @@ def _probes(job: Job) -> Iterator[_Case]:
         content = io.BytesIO()
         Image.fromarray(coarse).resize((width, height)).save(content, "PNG", compress_level=0)
         image = StoredImage(content.getvalue(), height, width, orientation=1)
-        yield _Case(f"A test picture of {width} x {height}", example, [image], _PROBE_TOLERANCE)
+        yield Case(f"A test picture of {width} x {height}", example, [image], _PROBE_TOLERANCE, original={})

@@ -8,6 +8,7 @@ import numpy as np
 from gpucache._numbers import Flags
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
+from gpucache.builder.tokens.oddities import Oddities
 from gpucache.errors import RowError
 from gpucache.recipes.composed import BuildRecipe
 from gpucache.recipes.encoders.turns import require_plain
@@ -15,26 +16,30 @@ from gpucache.recipes.tasks.protocol import Turns
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
 from gpucache.store.index import SAMPLE, SLOT, SPAN, entries_of
-from gpucache.store.parts import Failure, PartRecords, origin_of
+from gpucache.store.parts import Failure, PartRecords, rows_of
 from gpucache.store.records import RecordText, TokenIds, pack_record
 from gpucache.store.shard_writer import ShardWriter
 
 
-def write_records(job: Job, chunk: Chunk) -> PartRecords:
+def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
     failures, sample_rows = [], []
     columns = _IndexColumns()
     notes = Counter[str]()
     occurs = np.zeros(0, bool)  # by token ID
     with contextlib.closing(ShardWriter(job.out, "records", pack=True)) as shard:
-        for row, example in enumerate(chunk.examples):
+        for row, (source, number) in enumerate(rows_of(chunk.origins)):
+            example = chunk.examples[row]
             records = encode(job.recipe, example, notes)
             if isinstance(records, RowError):
                 failures.append(Failure(row, records.kind, records.detail))
                 continue
-            source, number = origin_of(chunk.origins, row)
+            assert isinstance(example, Example)
+            oddities.count_in_text(example, notes)
             for tokens, turns in records:
                 ids = np.asarray(tokens.ids)
-                shard.add(pack_record(ids, RecordText(source, number, tokens.prompt), turns))
+                text = RecordText(source, number, tokens.prompt)
+                shard.add(pack_record(ids, text, turns, example.details(), chunk.columns[row]))
+                oddities.count_in_labels(tokens, ids, notes)
                 columns.add(tokens, chunk.image_numbers[row])
                 sample_rows.append(row)
                 occurs = _marked(occurs, ids)

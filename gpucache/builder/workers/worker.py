@@ -7,9 +7,13 @@ from typing import NamedTuple
 from gpucache.builder.images.write import ImageWriter
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
+from gpucache.builder.reuse.recheck import rechecked
+from gpucache.builder.tokens.oddities import Oddities
 from gpucache.builder.tokens.write import write_records
 from gpucache.errors import CacheError
 from gpucache.store.files import File
+from gpucache.store.hashes import columns_hash
+from gpucache.store.manifest import FORMAT_VERSION
 from gpucache.store.parts import Part, write_part
 
 
@@ -20,8 +24,12 @@ class Worker:
         self._job = job
         self._provenance = provenance
         self._images = ImageWriter(job)
+        self._oddities = Oddities(job.recipe.encoder)
 
     def __call__(self, chunk: Chunk) -> File:
+        earlier = chunk.earlier
+        if earlier is not None and earlier.format_version < FORMAT_VERSION:
+            return write_part(self._job.out, rechecked(self._job, chunk, earlier))
         part = Part(
             provenance=self._provenance,
             first_row=chunk.first_row,
@@ -29,8 +37,9 @@ class Worker:
             origins=chunk.origins,
             row_hashes=bytes(chunk.row_hashes),
             numbering=chunk.numbering,
-            images=self._images.write(chunk),
-            records=write_records(self._job, chunk),
+            columns=columns_hash(chunk.columns),
+            images=self._images.write(chunk) if earlier is None else earlier.images,
+            records=write_records(self._job, chunk, self._oddities),
         )
         return write_part(self._job.out, part)
 

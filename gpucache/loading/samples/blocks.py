@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Bytes, Ints
 from gpucache.loading.samples.cached import CachedSamples
 from gpucache.loading.samples.protocol import Read, Sample
 from gpucache.recipes.tasks.cut import Cut, Sizes
 from gpucache.recipes.tokens import Tokens
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN, IndexView, entries_of
-from gpucache.store.records import RecordText, record_ids
+from gpucache.store.records import record_ids
 from gpucache.store.table import Entries
 
 
@@ -41,10 +41,10 @@ class Blocks(CachedSamples):
         self.cache.records.read_ahead(entries)
         return functools.partial(self._read_blocks, sample_ids, entries)
 
-    def origin(self, sample_id: int) -> RecordText:
+    def _record(self, sample_id: int) -> Bytes:
         """That of the block's first token."""
         (first_piece,) = self.cache.index.samples_holding(np.array([sample_id * self.length]))
-        return super().origin(int(first_piece))
+        return super()._record(int(first_piece))
 
     def _read_blocks(self, sample_ids: Ints, entries: Entries) -> list[Sample]:
         pieces = [record_ids(record) for record in self.cache.records.read(entries)]

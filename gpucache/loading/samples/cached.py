@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpucache._numbers import Ints, clamp
+from gpucache._numbers import Bytes, Ints, clamp
 from gpucache.decode.jobs import EncodedImage
 from gpucache.loading.samples.protocol import About, Read, Sample, SampleSource
 from gpucache.recipes.composed import TrainingRecipe
@@ -17,7 +17,7 @@ from gpucache.recipes.tasks.cut import Sizes
 from gpucache.recipes.tokens import Tokens
 from gpucache.store.cache import Cache
 from gpucache.store.index import IndexView
-from gpucache.store.records import RecordText, record_ids, record_text
+from gpucache.store.records import RecordText, record_columns, record_ids, record_text
 
 _SIZES_SAMPLED = 512
 _USUAL_PERCENT = 95
@@ -73,8 +73,18 @@ class CachedSamples(SampleSource):
 
     def origin(self, sample_id: int) -> RecordText:
         """Which row of which source it came from."""
+        return record_text(self._record(sample_id))
+
+    def row(self, sample_id: int) -> dict[Any, Any]:
+        if not 0 <= sample_id < len(self):
+            raise IndexError(f"{self.cache.folder} has no sample with the ID {sample_id}")
+        record = self._record(sample_id)
+        origin = record_text(record)
+        return {**record_columns(record), "__source__": origin.source, "__row__": origin.row}
+
+    def _record(self, sample_id: int) -> Bytes:
         (record,) = self.cache.records.read(self.cache.index.samples.take(np.array([sample_id])))
-        return record_text(record)
+        return record
 
     def _read(self, sample_ids: Ints, view: IndexView) -> list[Sample]:
         stored = self._read_tokens(view)

@@ -45,6 +45,7 @@ class SampleSource(Population, Protocol):
     2. `largest_usual_pixels`, once for each decoder.
     3. `draw` and `costs`, by the plan, for each window of an epoch.
     4. `locate`, a few steps ahead, and later the `Read` that it has returned.
+    5. `row`, whenever the user asks.
     """
 
     @property
@@ -70,6 +71,9 @@ class SampleSource(Population, Protocol):
 
     def locate(self, sample_ids: Ints) -> Read:
         """Has the kernel start fetching these samples' bytes. What is read is the caller's to change."""
+
+    def row(self, sample_id: int) -> dict[Any, Any]:
+        """The kept columns of its source row, with `__source__` and `__row__`."""
 
 
 def costs_of(sizes: Sizes) -> Costs:

@@ -62,6 +62,9 @@ class Selected(SampleSource):
     def locate(self, sample_ids: Ints) -> Read:
         return self.whole.locate(sample_ids)
 
+    def row(self, sample_id: int) -> dict[Any, Any]:
+        return self.whole.row(sample_id)
+
 
 def select(whole: SampleSource, choice: Choice, *, keeps_all: bool) -> Selected:
     """`keeps_all` promises that the task's limits leave no sample out, which spares a scan."""
