@@ -25,6 +25,7 @@ class StockEncoder(Encoder):
         reserved = [str(token) for name in _MEDIA_TOKENS if (token := getattr(processor, name, None))]
         self._template = TemplateEncoder(processor, options, reserved=reserved)
         self.processor = self._template.processor
+        self.stays_text = self._template.stays_text
         self.dummy_prompt = self._template.renderer.render([Turn("user", (None, "."))], {})
         self.adds_special_tokens = self._template.adds_special_tokens(self.dummy_prompt)
 
