@@ -13,6 +13,7 @@ from gpucache.errors import DataError, RowError
 from gpucache.sources import choices
 from gpucache.sources.example import Turn
 from gpucache.sources.image_values import holds_images
+from gpucache.sources.json_stream import JsonNumber
 from gpucache.sources.keys import PROMPT_FIELDS, Layout
 from gpucache.sources.messages import as_messages
 from gpucache.sources.names import normalise
@@ -25,8 +26,16 @@ _CHOSEN = re.compile(r"(\w+_)?chosen(_(response|answer|completion|output|message
 _REJECTED = re.compile(r"(\w+_)?rejected(_(response|answer|completion|output|messages))?")
 _IMAGE_ID = re.compile(r"(image|img)_?(ids?|names?)")
 _IMAGE_HINT = re.compile("im(g|age)|photo|pic|file|path|frame|screenshot|figure")
+_NUMBER_TYPES = (int, float, JsonNumber)
 
 Unread = Mapping[Any, Any]
+
+
+def is_surely_harmless(key: Any, value: Any) -> bool:
+    """A quick answer, for such as IDs, that none of the checks below would object."""
+    if _has_telling_name(key):
+        return False
+    return type(value) in _NUMBER_TYPES or not holds_images(value, is_named_so=True)
 
 
 def require_one_good_answer(unread: Unread, row: Mapping[Any, Any], layout: Layout) -> None:
@@ -126,6 +135,13 @@ def require_no_placeholders(row: Mapping[Any, Any], turns: Sequence[Turn]) -> No
                     f"<{placeholder}> stands for one of its 'objects'; write names and boxes into the text"
                 )
                 raise RowError("unfilled placeholder", detail)
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_telling_name(key: Any) -> bool:
+    name = normalise(key)
+    is_of_options = choices.names_options(key) or choices.is_one_option(key)
+    return _may_judge(key) or is_of_options or name == "objects" or _IMAGE_ID.fullmatch(name) is not None
 
 
 @functools.lru_cache(maxsize=4096)

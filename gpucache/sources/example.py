@@ -29,7 +29,7 @@ class Turn(NamedTuple):
 
     @property
     def text(self) -> str:
-        return "".join(part for part in self.parts if part is not None)
+        return "".join(filter(None, self.parts))
 
     @property
     def tool_calls(self) -> list[Any]:
@@ -49,11 +49,10 @@ class Example(NamedTuple):
 
     def details(self) -> str:
         """What it means beyond its roles, parts and images, as JSON. Empty for a plain example."""
-        of_turns = {
-            number: {"exempt": turn.exempt, "fields": turn.fields}
-            for number, turn in enumerate(self.turns)
-            if turn.exempt or (turn.fields and not _LEARNED_KEYS.isdisjoint(turn.fields))
-        }
+        of_turns = {}
+        for number, turn in enumerate(self.turns):
+            if turn.exempt or (turn.fields and not _LEARNED_KEYS.isdisjoint(turn.fields)):
+                of_turns[number] = {"exempt": turn.exempt, "fields": turn.fields}
         if not of_turns and not self.variables:
             return ""
         return json.dumps({"turns": of_turns, "variables": self.variables})

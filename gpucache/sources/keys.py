@@ -46,18 +46,20 @@ _DOUBTFUL_IMAGE_KEYS = ("filename", "jpg", "jpeg", "png", "webp")
 
 class Layout(NamedTuple):
     schema: str | None  # "messages", "pair" or "text"
+    example_schema: str  # the same, but "visualglm" for a pair in that project's words
     candidates: dict[str, list[Any]]  # by field, the keys that might hold it
     read: dict[str, Any]  # by field, the key that does
     numbered_images: dict[int, Any]  # keys such as `image_1`
     unread: tuple[Any, ...]
     doubtful: tuple[Any, ...]  # keys that count only if their values suit their names
+    is_settled: bool  # no value could change it
     prompt_format: str | None
 
 
 def layout_of(row: Mapping[Any, Any], options: ReadOptions) -> Layout:
     keys = tuple(row)
     layout = _layout(keys, options.naming)
-    if not layout.unread and not layout.doubtful:
+    if layout.is_settled:
         return layout
     others = frozenset(key for key in layout.doubtful if not _suits_its_name(key, row[key]))
     absent = _blank_rivals(row, layout)
@@ -110,13 +112,18 @@ def _layout(
         numbered = dict(sorted((int(match[1]), key) for match, key in matches if match))
     taken = {*read.values(), *numbered.values()}
     doubtful_names = {"texts", *_DOUBTFUL_IMAGE_KEYS} - set(mapped.values())
+    doubtful = (*(key for key in usable if normalise(key) in doubtful_names), *numbered.values())
+    has_img = "img" in map(normalise, candidates.get("image", ()))
+    has_rivals = any(key not in taken for found in candidates.values() for key in found)
     return Layout(
         schema=schema,
+        example_schema="visualglm" if schema == "pair" and has_img else schema or "",
         candidates=candidates,
         read=read,
         numbered_images=numbered,
         unread=tuple(key for key in keys if key not in taken and normalise(key) not in in_formats),
-        doubtful=(*(key for key in usable if normalise(key) in doubtful_names), *numbered.values()),
+        doubtful=doubtful,
+        is_settled=not doubtful and not has_rivals,
         prompt_format=naming.prompt.text if naming.prompt else None,
     )
 

@@ -27,7 +27,7 @@ _ROLES = {
     "assistant": ("assistant", "gpt", "bot", "model", "chatgpt"),
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
-_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 _CALLING_ROLES = ("function_call", "tool_call")  # whose content is the call
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
@@ -102,7 +102,7 @@ class MessageReader:
     def _add_message(self, turns: list[Turn], keys: dict[str, Any], column: str) -> None:
         name = str(_take(keys, _ROLE_KEYS)).strip().lower()
         content = _take(keys, _CONTENT_KEYS)
-        role = _ROLE_OF.get(name)
+        role = ROLE_OF.get(name)
         if role is not None and not keys and isinstance(content, str):  # as most are
             turns.append(Turn(role, (as_text(content, "content"),)))
         elif role is not None:
@@ -220,7 +220,7 @@ def _has_role_and_content(entry: Any) -> bool:
         return False
     keys = {normalise(key): value for key, value in entry.items() if value is not None}
     name = str(_take(keys, _ROLE_KEYS)).strip().lower()
-    return name in (*_ROLE_OF, *_CALLING_ROLES) and not keys.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls"))
+    return name in (*ROLE_OF, *_CALLING_ROLES) and not keys.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls"))
 
 
 def _text_of(keys: dict[str, Any], kind: str) -> str:

@@ -13,6 +13,7 @@ from gpucache.sources.keys import PROMPT_FIELDS, Layout, layout_of
 from gpucache.sources.markers import Images, place_images, resolve_markers
 from gpucache.sources.messages import MessageReader, as_messages
 from gpucache.sources.names import normalise
+from gpucache.sources.plain_rows import plain_example
 from gpucache.sources.references import read_answer
 from gpucache.sources.source import ReadOptions
 from gpucache.sources.tools import read_variables
@@ -29,7 +30,14 @@ class Reading(NamedTuple):
 
 def read_row(row: Mapping[Any, Any], options: ReadOptions, notes: Counter[str]) -> Reading:
     """Raises RowError to reject the row, and DataError if the file is being misread."""
-    return _RowReader(row, layout_of(row, options), options, notes).read()
+    layout = layout_of(row, options)
+    example = plain_example(row, layout, options)
+    if example is None:
+        return _RowReader(row, layout, options, notes).read()
+    columns = dict(row)
+    if layout.schema == "messages":
+        del columns[layout.read["messages"]]
+    return Reading([example], columns, list(layout.unread))
 
 
 class _RowReader:
@@ -57,8 +65,7 @@ class _RowReader:
         elif layout.schema == "messages":
             examples = [self._example(self._conversation(), "messages")]
         else:
-            is_visualglm = any(normalise(key) == "img" for key in layout.candidates.get("image", ()))
-            examples = [self._example(self._exchange(), "visualglm" if is_visualglm else "pair")]
+            examples = [self._example(self._exchange(), layout.example_schema)]
 
         columns = {**self._row, **self._messages.unread}
         for key in self._not_kept:

@@ -17,6 +17,7 @@ import numpy as np
 from gpucache.errors import RowError
 from gpucache.sources.json_stream import DECODER, JsonNumber
 
+_MOST_DIGITS = 4000  # Python refuses to convert many more
 _UNSEPARATED = re.compile(r"""['"]\s+['"]""")
 
 
@@ -99,9 +100,8 @@ def as_plain(value: Any) -> Any:
 
 def simplified(value: Any) -> Any:
     """One step towards `as_plain`, for a value of any other type."""
-    if isinstance(value, JsonNumber):
-        with contextlib.suppress(ValueError):  # more digits than Python converts
-            return float(value) if "." in value or "e" in value.lower() else int(value)
+    if isinstance(value, JsonNumber) and len(value) < _MOST_DIGITS:
+        return int(value) if value.lstrip("-").isdigit() else float(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple):

@@ -35,7 +35,7 @@ def stored_turns(turns: Sequence[TurnLike]) -> list[Any]:
 def pack_record(
     ids: TokenIds, text: RecordText, turns: Sequence[TurnLike], details: str, columns: bytes
 ) -> bytes:
-    width = 2 if ids.max(initial=0) < 1 << 16 else 4
+    width = 4 if np.count_nonzero(ids >> 16) else 2
     source = text.source.encode("utf-8", "replace").decode()  # a file's name need not be valid Unicode
     fields = {"source": source, "row": text.row, "turns": stored_turns(turns), "prompt": text.prompt}
     if details:

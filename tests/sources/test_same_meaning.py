@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import random
+from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +12,10 @@ import pytest
 from pyarrow import feather
 
 from gpucache import DataError
+from gpucache.errors import RowError
+from gpucache.sources import schemas
+from gpucache.sources.schemas import read_row
+from gpucache.sources.source import ReadOptions
 from tests.sources.test_containers import write_tar
 from tests.sources.test_layouts import LAYOUTS
 from tests.support.data import build, write_jsonl
@@ -189,6 +194,59 @@ def with_additions(row, rng):
         else:
             target.setdefault(rng.choice(OTHER_KEYS), rng.choice(EMPTIES))
     return row, is_harmless
+
+
+def outcome(row, options):
+    try:
+        return read_row(row, options, Counter())
+    except RowError as error:
+        return error.kind
+    except DataError as error:
+        return str(error)
+
+
+def test_the_short_way_for_plain_rows_reads_them_as_the_rules_do(monkeypatch):
+    rng = random.Random(0)
+    texts = [
+        "Q",
+        "B",
+        "猫",
+        "",
+        " ",
+        "<image>",
+        "<image1>",
+        "<img>a.jpg</img>",
+        "<bbox>",
+        "[]",
+        '[{"role": 1}]',
+        "\ud800",
+    ]
+    rows = []
+    for _ in range(4000):
+        first, second, third = (rng.choice(["Q", "B", rng.choice(texts)]) for _ in range(3))
+        layouts = [chat(first, second), chat(first, second, third), {"question": first, "answers": second}]
+        row = rng.choice(
+            [
+                *layouts,
+                {"instruction": first, "input": third, "output": second},
+                {"prompt": first, "label": second},
+            ]
+        )
+        for key in rng.sample(
+            [*HARMLESS_KEYS * 4, *OTHER_KEYS, "img", "photo", "image_id", "A"], rng.randint(0, 2)
+        ):
+            row.setdefault(key, rng.choice([*VALUES, "a.jpg", ["a.jpg", "b.jpg"], b"\xff\xd8\xff"]))
+        rows.append(row)
+    options = ReadOptions(max_images=1)
+    taken, plain_example = [], schemas.plain_example
+    monkeypatch.setattr(
+        schemas, "plain_example", lambda *given: taken.append(plain_example(*given)) or taken[-1]
+    )
+    quickly = [outcome(row, options) for row in rows]
+    assert sum(example is not None for example in taken) > 800
+    monkeypatch.setattr(schemas, "plain_example", lambda *given: None)
+    for row, quick in zip(rows, quickly, strict=True):
+        assert quick == outcome(row, options), row
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -5,7 +5,6 @@ from collections import Counter
 
 import numpy as np
 
-from gpucache._numbers import Flags
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
 from gpucache.builder.tokens.oddities import Oddities
@@ -25,7 +24,7 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
     failures, sample_rows = [], []
     columns = _IndexColumns()
     notes = Counter[str]()
-    occurs = np.zeros(0, bool)  # by token ID
+    all_ids: list[TokenIds] = []
     with contextlib.closing(ShardWriter(job.out, "records", pack=True)) as shard:
         for row, (source, number) in enumerate(rows_of(chunk.origins)):
             example = chunk.examples[row]
@@ -42,7 +41,7 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
                 oddities.count_in_labels(tokens, ids, notes)
                 columns.add(tokens, chunk.image_numbers[row])
                 sample_rows.append(row)
-                occurs = _marked(occurs, ids)
+                all_ids.append(ids)
         sealed, samples = shard.finish(SAMPLE)
 
     samples["length"] = columns.lengths
@@ -55,7 +54,7 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
         spans=entries_of(SPAN, len(starts), start=starts, end=ends),
         sample_rows=sample_rows,
         failures=failures,
-        token_ids=np.flatnonzero(occurs).tolist(),
+        token_ids=_distinct(all_ids),
         notes=dict(notes),
         shard=sealed,
     )
@@ -71,7 +70,7 @@ def encode(
         if not recipe.encoder.takes_details:
             require_plain(example, notes)
         tokens = recipe.encoder.encode(example, notes)
-        tokens = tokens._replace(ids=np.array(tokens.ids, np.uint32))
+        tokens = Tokens(np.array(tokens.ids, np.uint32), tokens.spans, tokens.slots, tokens.prompt)
         if len(tokens.slots) != len(example.images):
             detail = f"the recipe gave {len(tokens.slots)} slots for {len(example.images)} images"
             raise RowError("marker mismatch", detail)
@@ -102,9 +101,11 @@ class _IndexColumns:
         self.spans.extend(tokens.spans)
 
 
-def _marked(occurs: Flags, ids: TokenIds) -> Flags:
-    missing = int(ids.max()) + 1 - len(occurs)
-    if missing > 0:
-        occurs = np.pad(occurs, (0, missing))
+def _distinct(all_ids: list[TokenIds]) -> list[int]:
+    if not all_ids:
+        return []
+    ids = np.concatenate(all_ids)
+    occurs = np.zeros(int(ids.max()) + 1, bool)
     occurs[ids] = True
-    return occurs
+    distinct: list[int] = np.flatnonzero(occurs).tolist()
+    return distinct
