@@ -21,6 +21,7 @@ from gpucache.recipes.geometry import Geometry
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "ICO")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _BULKY_PNG_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
+UNSUPPORTED, OUT_OF_MEMORY = "unsupported image", "out of memory"  # which another machine may not be
 _ORIENTATION = 0x0112
 _PNG_BIT_DEPTH = 24  # its place in the file
 
@@ -53,11 +54,12 @@ def check_image(content: bytes, policy: ImagePolicy) -> StoredImage:
         raise _too_large("its size", policy) from None
     except UnidentifiedImageError:
         if content[4:8] == b"ftyp" and content[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
-            raise RowError(
-                "unsupported image", "HEIC needs the extra `heic`: pip install pillow-heif"
-            ) from None
+            raise RowError(UNSUPPORTED, "HEIC needs the extra `heic`: pip install pillow-heif") from None
         start = f"it begins with {content[:24]!r}" if content else "it is empty"
         raise RowError("undecodable image", f"not a known image format ({start})") from None
+    except MemoryError:
+        detail = "memory ran out while it was decoded; run the same command again with fewer --workers"
+        raise RowError(OUT_OF_MEMORY, detail) from None
     except Exception as error:  # Pillow's plugins raise many kinds for damaged input
         raise RowError("undecodable image", str(error) or type(error).__name__) from None
     if policy.exif == "ignore" or stored.orientation == 1:
@@ -111,9 +113,10 @@ def _flatten(image: Image.Image) -> tuple[Image.Image, list[str]]:
     """The picture in 8-bit RGB or grey, and what that took."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, np.float32)
-        usual_white = 1.0 if image.mode == "F" else 65535.0
-        white = max(usual_white, float(values.max()))
-        levels = (np.nan_to_num(values).clip(0) * (255 / white)).round().astype(np.uint8)
+        if not np.isfinite(values).all():
+            raise RowError("undecodable image", "some pixels are NaN or infinite; save it with 8 or 16 bits")
+        white = max(_usual_white(image, float(values.max())), float(values.max()))
+        levels = (values.clip(0) * (255 / white)).round().astype(np.uint8)
         if (clear := image.info.get("transparency")) is not None:
             levels[values == clear] = 255
         return Image.fromarray(levels), ["deep images scaled to 8 bits"]
@@ -121,6 +124,14 @@ def _flatten(image: Image.Image) -> tuple[Image.Image, list[str]]:
         ground = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(ground, image.convert("RGBA")).convert("RGB"), ["images put on white"]
     return image.convert("L" if image.mode in ("1", "L") else "RGB"), []
+
+
+def _usual_white(image: Image.Image, brightest: float) -> float:
+    if image.mode == "F":
+        return 1.0
+    # 32-bit integers have no agreed white, and are often only what NumPy made of 8-bit levels.
+    has_no_scale = image.mode == "I" and image.format == "TIFF"
+    return 255.0 if has_no_scale and brightest <= 255 else 65535.0
 
 
 def encode_png(image: Image.Image) -> bytes:

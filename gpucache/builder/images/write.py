@@ -7,7 +7,7 @@ import numpy as np
 
 from gpucache._numbers import clamp
 from gpucache.builder.images import fit
-from gpucache.builder.images.check import StoredImage, check_image
+from gpucache.builder.images.check import OUT_OF_MEMORY, UNSUPPORTED, StoredImage, check_image
 from gpucache.builder.job import Job
 from gpucache.builder.overlap import MOST_IN_FLIGHT, Overlapper
 from gpucache.builder.read.chunks import Chunk
@@ -49,6 +49,8 @@ class ImageWriter:
                 try:
                     original, stored = self._prepare(file, content, shrinker, notes)
                 except RowError as error:
+                    if error.kind in (UNSUPPORTED, OUT_OF_MEMORY):
+                        stamps[-1] = stamps[-1]._replace(retry=True)
                     failures.append(Failure(chunk.first_image + place, error.kind, error.detail))
                     continue
                 shard.add(stored.content)
