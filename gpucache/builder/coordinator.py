@@ -1,7 +1,6 @@
 """Runs a build: owns the folder, reads the rows, hands out chunks, and publishes the result."""
 
 import contextlib
-import dataclasses
 import os
 import shutil
 import sqlite3
@@ -26,7 +25,7 @@ from gpucache.builder.summary import summary
 from gpucache.builder.tokens.selfcheck import SelfCheck
 from gpucache.builder.workers.executors import open_executor
 from gpucache.builder.workers.worker import Executor, Worker
-from gpucache.errors import CacheError
+from gpucache.errors import CacheError, StaleCacheError
 from gpucache.sources.reader import ReadRow, progress
 from gpucache.sources.source import Source
 from gpucache.store.files import File, new_path, open_checked
@@ -39,18 +38,17 @@ def run_build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow]) -> M
     version_before = _manifest_version(job.out)
     try:
         with owning(job.out):
-            # When every rank builds at once, what the first has just written is not overwritten by the next.
+            # When every rank builds at once, what the first has just written is not built again by the next,
+            # unless its rows are other ones.
             just_built = _manifest_version(job.out) != version_before
-            if just_built:
-                job = dataclasses.replace(job, overwrite=False)
             old = _published(job)
-            if old and not job.overwrite and _up_to_date(job, old, sources, just_built=just_built):
+            if old and _up_to_date(job, old, sources, just_built=just_built):
                 require_few_rejections(old, job.max_rejected, first_reasons={}, listed_in=job.out / REJECTED)
                 sweep(job.out, keep={file.name for file in old.files()})
                 manifest = old
                 headline = f"{job.out} is up to date."
             else:
-                manifest = _build(job, sources, rows, old)
+                manifest = _build(job, sources, rows, old, just_built=just_built)
                 headline = f"Built {job.out} in {time.monotonic() - began:.1f} s."
                 if old and (old.identity, old.record_shards) == (manifest.identity, manifest.record_shards):
                     headline = f"{job.out} is up to date."
@@ -61,18 +59,22 @@ def run_build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow]) -> M
     return manifest
 
 
-def _build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow], old: Manifest | None) -> Manifest:
+def _build(
+    job: Job, sources: Sequence[Source], rows: Iterator[ReadRow], old: Manifest | None, *, just_built: bool
+) -> Manifest:
     provenance = job.provenance()
-    earlier = EarlierWork(job, provenance.digest(), old, resume=all(source.repeatable for source in sources))
+    resume = just_built or all(source.repeatable for source in sources)
+    earlier = EarlierWork(job, provenance.work_digest(), old, resume=resume, is_new=just_built)
     draft = new_path(job.out, "draft", "tmp")
     with contextlib.ExitStack() as stack:
-        with open_executor(job, Worker(job, provenance.digest())) as executor:
+        with open_executor(job, Worker(job, provenance.work_digest())) as executor:
             # Opened after the workers have been forked, and kept after they have ended.
             scratch = stack.enter_context(contextlib.closing(Scratch(job.out)))
             parts = _build_parts(job, sources, Chunker(rows, MediaFinder(job), scratch), earlier, executor)
-        assembly = Assembly(job.out, scratch, parts)
+        extended = None if job.overwrite else old
+        assembly = Assembly(job.out, scratch, parts, split=extended.split if extended else "content")
         assembly.run(rejected=draft)
-    manifest = make_manifest(job, provenance, assembly, sources, extended=None if job.overwrite else old)
+    manifest = make_manifest(job, provenance, assembly, sources, extended)
 
     # If this build fails, an old cache keeps its own list.
     rejected = draft.replace(job.out / ("rejected.new.jsonl" if old else REJECTED))
@@ -80,8 +82,16 @@ def _build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow], old: Ma
         manifest, job.max_rejected, first_reasons=assembly.first_reasons, listed_in=rejected
     )
     rejected.replace(job.out / REJECTED)
+    if old and _is_same_but_for_names(old, manifest):
+        sweep(job.out, keep={file.name for file in old.files()})
+        return old
     publish(job.out, manifest)
     return manifest
+
+
+def _is_same_but_for_names(old: Manifest, new: Manifest) -> bool:
+    """Then the old one stays, because another rank may be about to open it."""
+    return (old.parts, old.sources, old.format_version) == (new.parts, new.sources, new.format_version)
 
 
 def _build_parts(
@@ -145,13 +155,20 @@ def _published(job: Job) -> Manifest | None:
 
 def _up_to_date(job: Job, old: Manifest, sources: Sequence[Source], *, just_built: bool) -> bool:
     """False if the rows must be compared. Raises if the cache is stale or damaged whatever they are."""
+    if job.overwrite and not just_built:
+        return False
     for file in old.files():
         open_checked(job.out, file).close()
-    require_same_settings(job, old)
+    try:
+        require_same_settings(job, old)
+    except StaleCacheError:
+        if job.overwrite:
+            return False
+        raise
     if all(source.repeatable for source in sources):
         return is_current(job, old, sources)
     if just_built:
-        return True
+        return False
     raise stale(job, "rows from Python are recognised only by a fingerprint=, and none was given")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.recipes.composed import BuildRecipe
+from gpucache.recipes.drift import special_tokens
 from gpucache.recipes.fingerprint import fingerprint
 from gpucache.store.settings import POLICY_DEFAULTS, Provenance, Settings, stored_policies
 
@@ -63,10 +64,12 @@ class Job:
         )
 
     def provenance(self) -> Provenance:
+        encoder = self.recipe.encoder
         return Provenance(
             recipe=self.recipe.training.name,
             settings=self.recipe.training.settings(),
-            tokenizer=fingerprint(self.recipe.encoder.processor),
+            tokenizer=fingerprint(encoder.processor),
             policies=self.policies(),
-            encoder_version=self.recipe.encoder.version,
+            encoder_version=encoder.version,
+            special_tokens=special_tokens(encoder.processor, templated=encoder.uses_template),
         )

@@ -1,15 +1,35 @@
 """The train and validation split."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from gpucache._numbers import Flags, Ints, ceil_div
 from gpucache.plan.permutation import derive_key, scramble
 
 _WHOLE = 1 << 24  # fractions are counted in parts of this, so that every machine rounds alike
+_TOP = 1 << 62
+
+
+def scores(content_keys: Ints, seed: int) -> Ints:
+    """Evenly spread from 0 to `_TOP`. The groups that score below a bar are held out."""
+    return np.asarray(scramble(content_keys, derive_key("split", seed)) >> np.uint64(2), np.int64)
+
+
+def bar_for(fraction: float, all_scores: Iterable[Ints]) -> int:
+    """The fraction of the whole range, moved only as far as it takes to leave a group on each side."""
+    bar = max(1, round(fraction * _WHOLE)) * (_TOP // _WHOLE)
+    lowest, highest = _TOP, 0
+    for some in all_scores:
+        lowest, highest = min(lowest, int(some.min(initial=_TOP))), max(highest, int(some.max(initial=0)))
+        if lowest < bar <= highest:
+            return bar
+    # One group alone is for training.
+    return min(max(bar, lowest + 1), highest)
 
 
 def in_validation(split_groups: Ints, fraction: float, seed: int) -> Flags:
-    """The groups are cut into strata of 1 / `fraction` groups, and one is drawn from each.
+    """Groups that are numbered in order are cut into strata of 1 / `fraction`, and one is drawn from each.
 
     That makes the share exact even in a small set, and no sample changes sides when rows are added.
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from gpucache.errors import ModelError
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.compose import make_recipe
 from gpucache.recipes.composed import TrainingRecipe
+from gpucache.recipes.drift import drift
 from gpucache.recipes.processors import has_images, load_processor, tokenizer_of, with_overrides
 from gpucache.recipes.registry import describe_name, is_built_in
 from gpucache.store.manifest import Manifest
@@ -42,7 +44,7 @@ def tokenizer_differences(built: Mapping[str, Any], processor: Any, *, templated
     return [name for key, name in names.items() if now.get(key) != built.get(key)]
 
 
-def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, where: str) -> TrainingRecipe:
+def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, folder: Path) -> TrainingRecipe:
     """The recipe for training with this processor. One whose batches would not be the cache's is refused."""
     processor = load_processor(processor)
     kind, family = describe_name(manifest.recipe)
@@ -53,11 +55,12 @@ def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, wh
         processor = with_overrides(processor, manifest.policies["processor_options"])
         processor = ChatOptions.from_settings(manifest.settings).applied_to(processor)
     found = tokenizer_differences(manifest.tokenizer, processor, templated=comparable)
+    found = found or drift(folder, manifest, processor, templated=comparable)
     if comparable and not found:
         found = _setting_differences(manifest, recipe, processor)
     if found:
         raise ModelError(
-            f"{where} was built for {manifest.model}, and the given {type(processor).__name__} differs in "
+            f"{folder} was built for {manifest.model}, and the given {type(processor).__name__} differs in "
             f"{'; '.join(found)}. Rebuild the cache for this model with --overwrite."
         )
     if has_images(processor):

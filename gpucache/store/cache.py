@@ -8,6 +8,7 @@ from typing import Any
 from gpucache.store.files import open_checked
 from gpucache.store.index import Index
 from gpucache.store.manifest import Manifest, read_manifest
+from gpucache.store.retired import hold
 from gpucache.store.shard_reader import ShardReader
 from gpucache.store.vocabulary import read_vocabulary
 
@@ -19,6 +20,7 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
         self.folder = Path(folder).expanduser().absolute()
         self.manifest = manifest or read_manifest(self.folder)
+        hold(self.folder, self.manifest, reader=self)
         shards = itertools.chain(self.manifest.image_shards, self.manifest.record_shards)
         for shard in itertools.islice(shards, _FILES_CHECKED_AT_OPEN):
             open_checked(self.folder, shard).close()

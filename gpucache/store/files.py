@@ -15,6 +15,19 @@ import xxhash
 from gpucache.errors import CacheError
 
 NAME = re.compile(r"(?P<kind>[a-z]+)(-(?P<number>\d+))?-[0-9a-f]{16}\.[a-z]+")
+# Those that this release writes, and so may delete. A user's `cache-0123456789abcdef.arrow` is not.
+OWN_NAME = re.compile(
+    "|".join(
+        rf"(?:{kinds})-[0-9a-f]{{16}}\.{suffix}"
+        for kinds, suffix in [
+            ("images|records", "lmdb"),
+            ("samples|slots|spans|images", "index"),
+            (r"vocabulary|part-\d+", "msgpack"),
+            ("draft|scratch", "tmp"),
+            ("retired", "json"),
+        ]
+    )
+)
 # One call reads at most the device's read-ahead window, which is this by default.
 _READ_AHEAD_BYTES = 128 << 10
 

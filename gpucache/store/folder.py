@@ -9,8 +9,9 @@ from pathlib import Path
 import filelock
 
 from gpucache.errors import CacheError
-from gpucache.store.files import NAME, new_path
+from gpucache.store.files import OWN_NAME, new_path
 from gpucache.store.manifest import MANIFEST, MARKER, Manifest, read_manifest
+from gpucache.store.retired import names_in_use, retire
 
 logger = logging.getLogger("gpucache")
 
@@ -68,6 +69,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def publish(folder: Path, manifest: Manifest) -> None:
     """Make `manifest` the cache, in one step that a crash cannot split."""
+    retire(folder)
     _sync(folder)
     write_atomically(folder / MANIFEST, manifest.to_json())
     _sync(folder)
@@ -75,9 +77,10 @@ def publish(folder: Path, manifest: Manifest) -> None:
 
 
 def sweep(folder: Path, keep: set[str]) -> None:
-    """Delete the files that builds wrote and nothing refers to. Files of other names are left alone."""
+    """Delete the files that builds wrote and that nothing refers to, an open reader included."""
+    keep = keep | names_in_use(folder)
     for name in os.listdir(folder):
-        if NAME.fullmatch(name) and name not in keep:
+        if OWN_NAME.fullmatch(name) and name not in keep:
             with contextlib.suppress(OSError):
                 (folder / name).unlink()
 

@@ -21,7 +21,7 @@ SAMPLE = np.dtype(
         ("first_token", "<i8"),  # the sum of the lengths of all earlier samples
         ("first_slot", "<i8"),
         ("first_span", "<i8"),
-        ("group", "<i8"),  # samples joined by shared images, numbered by first appearance
+        ("group", "<i8"),  # the same for samples that shared images join
         ("length", "<u4"),  # with one token per image
         ("slots", "<u4"),
         ("spans", "<u4"),

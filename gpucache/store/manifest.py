@@ -23,7 +23,12 @@ FITTED_BYTES_NOTE = "image bytes if fitted"
 UNKNOWN_LABELS_NOTE = "labels that are the unknown token"
 LABELS_NOTE = "labels"  # only beside the one above
 # Keys that came after the format's release. They are written only when they differ from these values.
-_LATER_KEYS: dict[str, Any] = {"requires": [], "encoder_version": FIRST_ENCODER_VERSION}
+_LATER_KEYS: dict[str, Any] = {
+    "requires": [],
+    "encoder_version": FIRST_ENCODER_VERSION,
+    "special_tokens": {},
+    "split": "order",
+}
 
 
 class SourceStamp(NamedTuple):
@@ -41,7 +46,9 @@ class Manifest:
     encoder_version: int
     settings: Settings
     tokenizer: Settings
+    special_tokens: Settings  # those that the tokens depend on, by name
     policies: Settings
+    split: str  # what the index's split groups follow from: "content", or as in format 1 "order"
     sources: list[SourceStamp]
     samples: int
     images: int
@@ -78,8 +85,8 @@ class Manifest:
         return ("{\n  " + ",\n  ".join(lines) + "\n}\n").encode()
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
+    path = folder / name
     if not path.exists():
         if (folder / MARKER).exists():
             raise CacheError(
@@ -116,7 +123,9 @@ def _to_stored(manifest: Manifest) -> dict[str, Any]:
         "encoder_version": manifest.encoder_version,
         "settings": manifest.settings,
         "tokenizer": manifest.tokenizer,
+        "special_tokens": manifest.special_tokens,
         "policies": manifest.policies,
+        "split": manifest.split,
         "sources": [{"name": source.name, "stamp": source.stamp} for source in manifest.sources],
         "samples": manifest.samples,
         "images": manifest.images,
@@ -147,6 +156,8 @@ def _from_stored(fields: Mapping[str, Any]) -> Manifest:
         encoder_version=fields["encoder_version"],
         settings=fields["settings"],
         tokenizer=fields["tokenizer"],
+        special_tokens=fields["special_tokens"],
+        split=fields["split"],
         policies=stored_policies(fields["policies"]),
         sources=[SourceStamp(source["name"], source["stamp"]) for source in fields["sources"]],
         samples=fields["samples"],

@@ -15,6 +15,7 @@ import xxhash
 
 from gpucache.store.files import (
     NAME,
+    OWN_NAME,
     File,
     damaged,
     file_from_stored,
@@ -46,7 +47,15 @@ class ImageStamp(NamedTuple):
     size: int
     version: str
     hash: int | None  # of its content; None if it was not read
-    retry: bool  # it was missing or unreadable, which can pass
+    retry: bool  # it was missing, or this machine could not read it, which can pass
+
+
+class Lookups(NamedTuple):
+    """What else decided which files a chunk's rows mean."""
+
+    # Links to images that were already known, and places that were tried in vain before an image was found.
+    stamps: list[ImageStamp]
+    working_folder: str | None  # if any image was looked for there
 
 
 class Failure(NamedTuple):
@@ -90,6 +99,7 @@ class Part:
     row_hashes: bytes
     numbering: str
     columns: str | None  # their hash; None if its records are of format 1, which keeps none
+    lookups: Lookups
     images: PartImages
     records: PartRecords
 
@@ -136,7 +146,7 @@ def parts_by_first_row(folder: Path) -> dict[int, list[str]]:
     names: dict[int, list[str]] = {}
     for name in sorted(os.listdir(folder)):
         match = NAME.fullmatch(name)
-        if match and match["kind"] == "part" and match["number"]:
+        if match and match["kind"] == "part" and OWN_NAME.fullmatch(name):
             names.setdefault(int(match["number"]), []).append(name)
     return names
 
@@ -152,9 +162,9 @@ def _to_stored(part: Part) -> dict[str, Any]:
         "row_hashes": part.row_hashes,
         "numbering": part.numbering,
         "columns": part.columns,
-        "stamps": [
-            (stamp.locations, stamp.size, stamp.version, stamp.hash, stamp.retry) for stamp in images.stamps
-        ],
+        "stamps": _stored_stamps(images.stamps),
+        "lookups": _stored_stamps(part.lookups.stamps),
+        "working_folder": part.lookups.working_folder,
         "tables": {
             "images": images.entries.tobytes(),
             "samples": records.samples.tobytes(),
@@ -175,10 +185,7 @@ def _to_stored(part: Part) -> dict[str, Any]:
 def _from_stored(fields: Mapping[str, Any]) -> Part:
     tables = fields["tables"]
     images = PartImages(
-        stamps=[
-            ImageStamp(locations=tuple(locations), size=size, version=version, hash=hash, retry=retry)
-            for locations, size, version, hash, retry in fields["stamps"]
-        ],
+        stamps=_stamps(fields["stamps"]),
         entries=np.frombuffer(tables["images"], IMAGE),
         failures=_failures(fields["image_errors"]),
         notes=fields["notes"],
@@ -205,9 +212,21 @@ def _from_stored(fields: Mapping[str, Any]) -> Part:
         row_hashes=fields["row_hashes"],
         numbering=fields["numbering"],
         columns=fields.get("columns"),
+        lookups=Lookups(_stamps(fields.get("lookups", [])), fields.get("working_folder")),
         images=images,
         records=records,
     )
+
+
+def _stored_stamps(stamps: Sequence[ImageStamp]) -> list[Any]:
+    return [(stamp.locations, stamp.size, stamp.version, stamp.hash, stamp.retry) for stamp in stamps]
+
+
+def _stamps(stored: Sequence[Any]) -> list[ImageStamp]:
+    return [
+        ImageStamp(locations=tuple(locations), size=size, version=version, hash=hash, retry=retry)
+        for locations, size, version, hash, retry in stored
+    ]
 
 
 def _failures(stored: Sequence[Any]) -> list[Failure]:

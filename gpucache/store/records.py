@@ -1,5 +1,6 @@
 """A record: one sample's token IDs, its example's text and its row's columns, as a msgpack array."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -62,3 +63,13 @@ def record_columns(record: Bytes) -> dict[Any, Any]:
     """Empty in format 1."""
     _, _, _, *later = msgpack.unpackb(record)
     return unpack_columns(later[0]) if later else {}
+
+
+def record_strings(record: Bytes) -> list[str]:
+    """All of its example's text."""
+    _, _, packed_text, *_ = msgpack.unpackb(record)
+    fields = msgpack.unpackb(packed_text)
+    texts = [part for _, parts in fields["turns"] for part in parts if part]
+    if "details" in fields:
+        texts.append(json.dumps(json.loads(fields["details"]), ensure_ascii=False))
+    return texts

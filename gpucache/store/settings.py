@@ -70,9 +70,14 @@ class Provenance(NamedTuple):
     tokenizer: Settings  # its fingerprint
     policies: Settings
     encoder_version: int
+    special_tokens: Settings
+
+    def work_digest(self) -> str:
+        """An unfinished build's work may be reused under an equal one."""
+        return self.digest(self.special_tokens)
 
     def digest(self, *content: object) -> str:
-        """Work may be reused under an equal digest. With digests of the content, it is a cache's identity."""
+        """With digests of the content, it is a cache's identity."""
         hashed = [self.recipe, essential(self.settings), self.tokenizer, self.policies, *content]
         if self.encoder_version != FIRST_ENCODER_VERSION:
             hashed.append({"encoder_version": self.encoder_version})

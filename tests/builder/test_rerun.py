@@ -123,7 +123,9 @@ def test_a_change_is_named_and_needs_overwrite(tmp_path, built, change, options,
 def test_the_old_cache_stays_whole_when_an_overwrite_fails(tmp_path, built):
     rows = visualglm_rows(tmp_path, 10)
     cache = build(tmp_path, rows)
-    (cache / "notes.txt").write_text("mine")
+    mine = {"notes.txt", "cache-0123456789abcdef.arrow", "part-1-0123456789abcdef.parquet"}
+    for name in mine:
+        (cache / name).write_text("mine")
     with pytest.raises(DataError):
         build(
             tmp_path,
@@ -137,22 +139,28 @@ def test_the_old_cache_stays_whole_when_an_overwrite_fails(tmp_path, built):
     kept = {file.name for file in read_manifest(cache).files()} | {
         "manifest.json",
         "rejected.jsonl",
-        "notes.txt",
+        *mine,
     }
     assert {name for name in os.listdir(cache) if name[0] != "."} == kept
 
 
-def test_a_loader_keeps_the_old_data_or_raises_when_its_cache_is_rebuilt(tmp_path, built):
+def test_a_reader_keeps_its_data_through_rebuilds_and_its_files_go_once_it_has(tmp_path, built):
     import pickle
 
     rows = visualglm_rows(tmp_path, 8)
-    dataset = CachedDataset(build(tmp_path, rows))
-    first, pickled = dataset[0]["labels"].tolist(), pickle.dumps(dataset)
-    build(tmp_path, [{**row, "label": "new"} for row in rows], overwrite=True)
-    assert dataset[0]["labels"].tolist() == first
-    for attempt in (lambda: dataset[7], lambda: pickle.loads(pickled)):
-        with pytest.raises(CacheError, match="rebuilt"):
-            attempt()
+    cache = build(tmp_path, rows)
+    dataset, before = CachedDataset(cache), [labels for _, labels, _ in contents(cache)]
+    pickled = pickle.dumps(dataset)
+    for word in ("new", "newer"):
+        build(tmp_path, [{**row, "label": word} for row in rows], overwrite=True)
+    assert [item["labels"].tolist() for item in dataset] == before
+    assert pickle.loads(pickled)[7]["labels"].tolist() == before[7]
+    del dataset
+    build(tmp_path, tmp_path / "train.jsonl")
+    kept = {file.name for file in read_manifest(cache).files()} | {"manifest.json", "rejected.jsonl"}
+    assert {name for name in os.listdir(cache) if name[0] != "."} == kept
+    with pytest.raises(CacheError, match="rebuilt"):
+        pickle.loads(pickled)
 
 
 def test_python_rows_are_reused_only_under_a_fingerprint(tmp_path, built):

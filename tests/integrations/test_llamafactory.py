@@ -227,14 +227,11 @@ def test_two_ranks_pack_split_and_evaluate(tmp_path, launch):
         torchrun("-m", "gpucache", "llamafactory", "train", *flags)
     assert np.isfinite(json.loads((tmp_path / "out/eval_results.json").read_text())["eval_loss"])
     assert (tmp_path / "out/adapter_model.safetensors").exists()
-    assert (
-        len(
-            CachedDataset(
-                next((tmp_path / "caches").glob("*/")), split="val", val_fraction=3 / 20, split_seed=42
-            )
-        )
-        == 3
-    )
+    (cache,) = (tmp_path / "caches").glob("*/")
+    held_out = CachedDataset(cache, split="val", val_fraction=3 / 20, split_seed=42)
+    results = json.loads((tmp_path / "out/eval_results.json").read_text())
+    evaluated = results["eval_samples_per_second"] * results["eval_runtime"]
+    assert round(evaluated) == len(held_out)
 
 
 def test_resuming_in_mid_epoch_ends_with_the_same_weights(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpucache import CachedDataset, GpuCachedLoader, ModelError, StaleCacheError
+from gpucache import CachedDataset, GpuCachedLoader, ModelError, OptionError, StaleCacheError
 from gpucache._versions import transformers_version
 from gpucache.builder.workers import worker
 from gpucache.cli import main
@@ -191,6 +191,19 @@ def test_a_cache_that_was_misread_opens_as_it_is_but_is_never_extended(release, 
     assert_same_run(run_loader(case), recorded)
     assert contents(build_misread(case, overwrite=True)) == contents(build_misread(case, out="new"))
     assert CachedDataset(case).row(2)["prompt"] == "More?"
+
+
+def test_a_cache_keeps_its_split_when_it_is_extended_and_a_new_one_refuses_its_positions(release):
+    release("caches")
+    split = {"split": "val", "val_fraction": 0.3}
+    old = GpuCachedLoader("caches/bytes-chat", batch_size=1, **split)
+    before = [item["sample_id"] for item in old.dataset]
+    with pytest.raises(OptionError, match="split_by"):
+        GpuCachedLoader(build_kind("bytes-chat", out="new"), batch_size=1, **split).load_state_dict(
+            old.state_dict()
+        )
+    after = [item["sample_id"] for item in CachedDataset(build_kind("bytes-chat", rows=None), **split)]
+    assert [sample for sample in after if sample < 11] == before
 
 
 def test_a_cache_is_checked_once_and_knows_only_where_its_old_rows_came_from(release, monkeypatch):

@@ -9,12 +9,12 @@ import numpy as np
 import xxhash
 
 from gpucache._numbers import Flags, Ints, starts_of
-from gpucache.builder.publish.split_groups import NO_IMAGE, SplitGroups
+from gpucache.builder.publish.split_groups import NO_IMAGE, UNREAD, SplitGroups
 from gpucache.builder.scratch import Scratch
 from gpucache.errors import RowError
 from gpucache.store.files import File
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
-from gpucache.store.parts import Part, PartRecords, read_part, rows_of
+from gpucache.store.parts import Part, read_part, rows_of
 from gpucache.store.rejected import Rejection, open_rejections, write_rejection
 from gpucache.store.table import Entries, Table, TableWriter
 
@@ -31,7 +31,9 @@ class Assembly:
     A row's fate is settled only here, because its image may have been checked in another chunk.
     """
 
-    def __init__(self, folder: Path, scratch: Scratch, parts: Sequence[File]) -> None:
+    def __init__(self, folder: Path, scratch: Scratch, parts: Sequence[File], *, split: str) -> None:
+        self.split = split
+        self._image_hashes = np.full(scratch.images, UNREAD)
         self._folder = folder
         self._scratch = scratch
         self._groups = SplitGroups(folder, scratch.images)
@@ -57,6 +59,8 @@ class Assembly:
         with TableWriter(folder, "images", IMAGE) as images:
             for file in self.parts:
                 self._add_images(read_part(folder, file.name), images)
+        if self.split == "content":
+            self._groups.note_contents(self._image_hashes)
         image_table = Table(folder, images.file, IMAGE)
         with (
             TableWriter(folder, "samples", SAMPLE) as samples,
@@ -67,7 +71,7 @@ class Assembly:
             for file in self.parts:
                 part = read_part(folder, file.name)
                 accepted = self._settle_rows(part, image_table, log)
-                self._add_samples(part.records, accepted, _Writers(samples, slots, spans))
+                self._add_samples(part, accepted, _Writers(samples, slots, spans))
         self.tables = {
             "samples": samples.file,
             "slots": slots.file,
@@ -83,7 +87,10 @@ class Assembly:
         if images.shard is not None:
             self.image_shards.append(images.shard)
         self.images += len(entries) - len(images.failures)
-        self._images_hash.update(np.array([stamp.hash or 0 for stamp in images.stamps], "<u8").tobytes())
+        hashes = np.array([stamp.hash or 0 for stamp in images.stamps], "<u8")
+        self._images_hash.update(hashes.tobytes())
+        of_part = slice(part.first_image, part.first_image + len(hashes))
+        self._image_hashes[of_part] = np.where(hashes == 0, UNREAD, hashes.view("<i8"))
         self.notes.update(images.notes)
         for failure in images.failures:
             self._scratch.note_failure(failure.number, failure.kind, failure.detail)
@@ -113,7 +120,8 @@ class Assembly:
         self._rows_hash.update(part.row_hashes)
         return accepted
 
-    def _add_samples(self, records: PartRecords, accepted: Flags, writers: _Writers) -> None:
+    def _add_samples(self, part: Part, accepted: Flags, writers: _Writers) -> None:
+        records = part.records
         samples = records.samples[accepted]
         slots = records.slots[accepted.repeat(records.samples["slots"])]
         spans = records.spans[accepted.repeat(records.samples["spans"])]
@@ -121,7 +129,11 @@ class Assembly:
         samples["first_token"] = self.tokens + starts_of(samples["length"])
         samples["first_slot"] = writers.slots.entries + starts_of(samples["slots"])
         samples["first_span"] = writers.spans.entries + starts_of(samples["spans"])
-        samples["group"] = self._groups.number(_first_images(samples, slots))
+        if self.split == "content":
+            row_hashes = np.frombuffer(part.row_hashes, "<i8")[records.sample_rows][accepted]
+            samples["group"] = self._groups.key(_first_images(samples, slots), row_hashes)
+        else:
+            samples["group"] = self._groups.number(_first_images(samples, slots))
         writers.samples.append(samples)
         writers.slots.append(slots)
         writers.spans.append(spans)

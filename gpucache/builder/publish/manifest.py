@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.builder.job import Job
 from gpucache.builder.publish.assembly import Assembly
 from gpucache.builder.reuse.freshness import source_stamps
@@ -40,6 +41,9 @@ def make_manifest(
         notes.update(job.recipe.training.notes(view))
     for source in sources:
         notes.update(source.notes)
+    if extended and extended.images and assembly.split == "content":
+        joined = _vanished_groups(Index(job.out, extended.tables), index)
+        notes["split groups were joined to others by the new rows, and may have changed sides"] = joined
     notes.update(_ignored_key_notes(sources))
 
     return Manifest(
@@ -49,7 +53,9 @@ def make_manifest(
         encoder_version=provenance.encoder_version,
         settings=provenance.settings,
         tokenizer=provenance.tokenizer,
+        special_tokens=provenance.special_tokens,
         policies=provenance.policies,
+        split=assembly.split,
         sources=source_stamps(job, sources),
         samples=assembly.accepted_rows,
         images=assembly.images,
@@ -63,6 +69,14 @@ def make_manifest(
         image_shards=assembly.image_shards,
         parts=assembly.parts,
     )
+
+
+def _vanished_groups(old: Index, new: Index) -> int:
+    def groups_with_images(index: Index) -> Ints:
+        entries = (index.samples.take(sample_ids) for sample_ids in scan(len(index)))
+        return np.unique(np.concatenate([np.unique(some["group"][some["slots"] > 0]) for some in entries]))
+
+    return len(np.setdiff1d(groups_with_images(old), groups_with_images(new), assume_unique=True))
 
 
 def _ignored_key_notes(sources: Sequence[Source]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Numbers the sets of samples that shared images join, which a split must keep on one side."""
+"""Finds the sets of samples that shared images join, which a split must keep on one side."""
 
 from pathlib import Path
 
@@ -9,11 +9,12 @@ from gpucache.store.files import new_path
 from gpucache.store.index import scan
 
 NO_IMAGE = -1
+UNREAD = np.iinfo(np.int64).max  # the hash of an image that was not read
 _UNNUMBERED = -1
 
 
 class SplitGroups:
-    """A union-find over the images, in a file. All calls of `join` come before the first of `number`.
+    """A union-find over the images, in a file. All joins come before the first call of `number` or `key`.
 
     Each image has a parent with a number no higher than its own. The images of one group lead to one root.
     """
@@ -34,7 +35,26 @@ class SplitGroups:
     def join(self, images: Ints, owners: Ints) -> None:
         """Join the images that have the same owner. `owners` is sorted."""
         neighbours = np.flatnonzero(owners[1:] == owners[:-1])
-        left, right = images[neighbours], images[neighbours + 1]
+        self._join_pairs(images[neighbours], images[neighbours + 1])
+
+    def note_contents(self, hashes: Ints) -> None:
+        """Of all images, after the last `join`. Copies of a picture under several names are joined too."""
+        order = np.argsort(hashes, kind="stable")
+        in_order = hashes[order]
+        twins = np.flatnonzero((in_order[1:] == in_order[:-1]) & (in_order[1:] != UNREAD))
+        self._join_pairs(order[twins], order[twins + 1])
+        self._group_of_root[:] = UNREAD
+        for images in scan(len(hashes)):
+            np.minimum.at(self._group_of_root, self._roots(images), hashes[images])
+
+    def key(self, first_images: Ints, text_hashes: Ints) -> Ints:
+        """The least hash among the images of each sample's group, or else its text's. No order matters."""
+        keys = text_hashes.copy()
+        has_image = first_images != NO_IMAGE
+        keys[has_image] = self._group_of_root[self._roots(first_images[has_image])]
+        return keys
+
+    def _join_pairs(self, left: Ints, right: Ints) -> None:
         # A root that is in several pairs gets only one parent in a round, so pairs may need several rounds.
         while len(left):
             left, right = self._roots(left), self._roots(right)
@@ -45,9 +65,9 @@ class SplitGroups:
     def number(self, first_images: Ints) -> Ints:
         """The groups of the next samples, from each one's first image or NO_IMAGE.
 
-        Groups are numbered by first appearance. A sample opens a group if it has no image, or if it is the
-        first to reach a root that has no number yet. A running count of those samples gives the new numbers,
-        and every sample with an image then takes its root's.
+        As in format 1, groups are numbered by first appearance. A sample opens a group if it has no image, or
+        if it is the first to reach a root that has no number yet. A running count of those samples gives the
+        new numbers, and every sample with an image then takes its root's.
         """
         with_image = np.flatnonzero(first_images != NO_IMAGE)
         roots = self._roots(first_images[with_image])

@@ -1,5 +1,6 @@
 """Cuts the stream of rows into chunks. One worker turns a chunk into one pair of shards."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from gpucache.sources.reader import ReadRow
 from gpucache.sources.values import simplified
 from gpucache.store.columns import ColumnPacker
 from gpucache.store.hashes import example_content, numbering_hash, rejection_content, row_hash
-from gpucache.store.parts import Origin, Part
+from gpucache.store.parts import ImageStamp, Lookups, Origin, Part
 
 # A chunk may be this share of all that came before it, within the bounds below. So a small set uses every
 # worker, and a huge one has few files.
@@ -36,12 +37,17 @@ class Chunk:
     origins: list[Origin] = field(default_factory=list)
     row_hashes: bytearray = field(default_factory=bytearray)
     columns: list[bytes] = field(default_factory=list)  # for each row, packed; if it is rejected, the reason
+    lookups: dict[ImageStamp, None] = field(default_factory=dict)  # each once, in order
+    working_folder: str | None = None
     # By row, a few as their container gave them. They are for the self-check, and go to no worker.
     originals: dict[int, Mapping[Any, Any]] = field(default_factory=dict)
     earlier: Part | None = None  # of the same rows. Its images hold, and its records may not
 
     def __len__(self) -> int:
         return len(self.examples)
+
+    def all_lookups(self) -> Lookups:
+        return Lookups(list(self.lookups), self.working_folder)
 
     @property
     def numbering(self) -> str:
@@ -53,6 +59,7 @@ class Chunker:
         self._finder = finder
         self._scratch = scratch
         self._rows_with_files = Overlapper().map(self._find_images, rows)
+        self._working_folder = os.getcwd()
         self._packer = ColumnPacker(simplified)
         self._file_bytes = 0
         self._misses = 0
@@ -107,6 +114,12 @@ class Chunker:
     def _number(self, chunk: Chunk, row: ReadRow, file: ImageFile) -> int:
         number = self._scratch.number(file.key)
         is_new = number == chunk.first_image + len(chunk.new_images)
+        if file.missed:
+            chunk.lookups[ImageStamp(file.missed, 0, "", hash=None, retry=True)] = None
+        if file.is_linked and not is_new:
+            chunk.lookups[ImageStamp(file.locations, file.size, file.version, hash=None, retry=False)] = None
+        if file.used_working_folder:
+            chunk.working_folder = self._working_folder
         if is_new:
             chunk.new_images.append(file)
             self._file_bytes += file.size

@@ -26,6 +26,9 @@ class ImageFile(NamedTuple):
     version: str = ""
     content: bytes | None = None
     error: RowError | None = None
+    missed: tuple[str, ...] = ()  # the places that were tried before it was found
+    is_linked: bool = False  # its location is not the file's own path
+    used_working_folder: bool = False
 
     @property
     def location(self) -> str:
@@ -50,7 +53,9 @@ class MediaFinder:
             error = RowError(MISSING, f"{reference[:200]} is a URL; pass --allow-urls to fetch it")
             return ImageFile(_key(reference), (), 0, error=error)
         tried: list[str] = []
-        for location in self._candidates(reference, base):
+        used_working_folder = False
+        for location, is_in_working_folder in self._candidates(reference, base):
+            used_working_folder = used_working_folder or is_in_working_folder
             if location in tried:
                 continue
             tried.append(location)
@@ -61,20 +66,33 @@ class MediaFinder:
             except OSError as failure:
                 return ImageFile(_key(location), (location,), 0, error=unreadable(location, failure))
             if status.kind == "file":
-                return ImageFile(_key(real), (location,), status.size, status.version)
+                return ImageFile(
+                    _key(real),
+                    (location,),
+                    status.size,
+                    status.version,
+                    missed=tuple(tried[:-1]),
+                    is_linked=real != location,
+                    used_working_folder=used_working_folder,
+                )
             error = RowError("not an image", f"{location} is a folder or a device; name an image file")
             return ImageFile(_key(real), (location,), status.size, status.version, error=error)
         error = RowError(
             MISSING,
             f"tried {', '.join(location[:300] for location in tried)}; fix the path or give --media-dir",
         )
-        return ImageFile(_key(tried[0]), tuple(tried), 0, error=error)
+        return ImageFile(
+            _key(tried[0]), tuple(tried), 0, error=error, used_working_folder=used_working_folder
+        )
 
-    def _candidates(self, reference: str, base: str) -> Iterator[str]:
+    def _candidates(self, reference: str, base: str) -> Iterator[tuple[str, bool]]:
+        """Each place, and whether it follows from the working folder."""
+        folders = [*filter(None, (self._media_dir, base)), self._working_folder]
         for spelling in _spellings(reference):
-            for folder in filter(None, (self._media_dir, base, self._working_folder)):
+            for folder in folders:
                 location = spelling if is_url(spelling) else os.path.join(folder, spelling)
-                yield location if is_url(location) else _for_file_system(location)
+                is_in_working_folder = folder == self._working_folder and location != spelling
+                yield (location if is_url(location) else _for_file_system(location)), is_in_working_folder
 
     def _resolve(self, location: str) -> tuple[str, Stat]:
         if is_url(location):

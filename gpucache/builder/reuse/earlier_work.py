@@ -30,10 +30,15 @@ class Candidate(NamedTuple):
 class EarlierWork:
     """The parts of unfinished builds, and of the published cache unless it is being overwritten."""
 
-    def __init__(self, job: Job, provenance: str, old: Manifest | None, *, resume: bool) -> None:
+    def __init__(
+        self, job: Job, provenance: str, old: Manifest | None, *, resume: bool, is_new: bool
+    ) -> None:
+        """`is_new` says that another process has only just published `old`, so that it may be reused."""
         self._job = job
         self._provenance = provenance
         self._published = {file.name for file in old.parts} if old else set()
+        if job.overwrite and is_new:
+            self._published = set()
         self._names = parts_by_first_row(job.out) if resume else {}
         self._storage = Storage(job.storage_options)
         self._overlapper = Overlapper()
@@ -67,11 +72,16 @@ class EarlierWork:
                 continue
             has_same_columns = part.columns in (None, columns_hash(chunk.columns))
             records_hold = has_same_columns and part.format_version == FORMAT_VERSION
-            if records_hold and stamps == part.images.stamps and chunk.origins == part.origins:
+            lookups = chunk.all_lookups()
+            if records_hold and (stamps, chunk.origins, lookups) == (
+                part.images.stamps,
+                part.origins,
+                part.lookups,
+            ):
                 return seal(self._job.out / name)
             # Noting the new names and times spares the next run from hashing the files again.
             images = dataclasses.replace(part.images, stamps=stamps)
-            renewed = dataclasses.replace(part, images=images, origins=chunk.origins)
+            renewed = dataclasses.replace(part, images=images, origins=chunk.origins, lookups=lookups)
             if records_hold:
                 return write_part(self._job.out, renewed)
             chunk.earlier = renewed

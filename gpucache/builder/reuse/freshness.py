@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from gpucache.builder.job import Job
 from gpucache.builder.overlap import Overlapper
 from gpucache.errors import StaleCacheError
+from gpucache.recipes.drift import drift
 from gpucache.recipes.fingerprint import tokenizer_differences
 from gpucache.sources.source import Source
 from gpucache.sources.storage import Storage
@@ -24,6 +25,7 @@ def stale(job: Job, change: str) -> StaleCacheError:
 def require_same_settings(job: Job, old: Manifest) -> None:
     recipe, encoder = job.recipe.training, job.recipe.encoder
     changes = tokenizer_differences(old.tokenizer, encoder.processor, templated=encoder.uses_template)
+    changes = changes or drift(job.out, old, encoder.processor, templated=encoder.uses_template)
     if old.recipe != recipe.name:
         changes.append(f"the recipe (was {old.recipe}, now {recipe.name})")
     else:
@@ -48,9 +50,15 @@ def is_current(job: Job, old: Manifest, sources: Sequence[Source]) -> bool:
     stamps = [_stamp_of(job, source) for source in sources]
     if None in stamps or stamps != [source.stamp for source in old.sources]:
         return False
-    images = (stamp for file in old.parts for stamp in read_part(job.out, file.name).images.stamps)
     is_unchanged = functools.partial(_is_unchanged, Storage(job.storage_options))
-    return all(Overlapper().map(is_unchanged, images))
+    overlapper = Overlapper()
+    for file in old.parts:
+        part = read_part(job.out, file.name)
+        if part.lookups.working_folder not in (None, os.getcwd()):
+            return False
+        if not all(overlapper.map(is_unchanged, [*part.images.stamps, *part.lookups.stamps])):
+            return False
+    return True
 
 
 def _stamp_of(job: Job, source: Source) -> str | None:
@@ -77,5 +85,5 @@ def _is_unchanged(storage: Storage, stamp: ImageStamp) -> bool:
         with contextlib.suppress(OSError, ValueError):
             now = storage.stat(location)
             return now.size == stamp.size and now.version == stamp.version and not stamp.retry
-    was_missing, is_embedded = stamp.retry, not stamp.locations
-    return was_missing or is_embedded
+    was_missing, is_embedded = stamp.retry and stamp.hash is None, not stamp.locations
+    return was_missing or (is_embedded and not stamp.retry)

@@ -38,6 +38,7 @@ class Worker:
             row_hashes=bytes(chunk.row_hashes),
             numbering=chunk.numbering,
             columns=columns_hash(chunk.columns),
+            lookups=chunk.all_lookups(),
             images=self._images.write(chunk) if earlier is None else earlier.images,
             records=write_records(self._job, chunk, self._oddities),
         )

@@ -41,6 +41,10 @@ class Blocks(CachedSamples):
         self.cache.records.read_ahead(entries)
         return functools.partial(self._read_blocks, sample_ids, entries)
 
+    def _splits_by_content(self) -> bool:
+        """A block has no content of its own: an edit anywhere before it moves its edges."""
+        return False
+
     def _record(self, sample_id: int) -> Bytes:
         """That of the block's first token."""
         (first_piece,) = self.cache.index.samples_holding(np.array([sample_id * self.length]))

@@ -39,6 +39,7 @@ class CachedSamples(SampleSource):
             tokenizer=manifest.tokenizer,
             has_images=manifest.images > 0,
             options=self.recipe.limits,
+            splits_by_content=self._splits_by_content(),
         )
 
     def __len__(self) -> int:
@@ -51,7 +52,7 @@ class CachedSamples(SampleSource):
         return self.recipe.cut(self.cache.index.view(sample_ids)).sizes
 
     def with_processor(self, processor: Any) -> SampleSource:
-        recipe = for_processor(self.cache.manifest, self.recipe, processor, str(self.cache.folder))
+        recipe = for_processor(self.cache.manifest, self.recipe, processor, self.cache.folder)
         return dataclasses.replace(self, recipe=recipe)
 
     def largest_usual_pixels(self) -> int:
@@ -81,6 +82,9 @@ class CachedSamples(SampleSource):
         record = self._record(sample_id)
         origin = record_text(record)
         return {**record_columns(record), "__source__": origin.source, "__row__": origin.row}
+
+    def _splits_by_content(self) -> bool:
+        return self.cache.manifest.split == "content"
 
     def _record(self, sample_id: int) -> Bytes:
         (record,) = self.cache.records.read(self.cache.index.samples.take(np.array([sample_id])))

@@ -1,7 +1,7 @@
 """Some of another source's samples, under the same IDs."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from gpucache._numbers import Flags, Ints
 from gpucache.loading.samples.protocol import About, Read, SampleSource
 from gpucache.plan.population import Shuffle
 from gpucache.plan.selection import Selection
-from gpucache.plan.split import in_validation
+from gpucache.plan.split import bar_for, in_validation, scores
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.store.index import scan
 
@@ -33,12 +33,14 @@ class Selected(SampleSource):
     @property
     def about(self) -> About:
         about = self.whole.about
-        chosen = {
+        chosen: dict[str, Any] = {
             "split": self.choice.split,
             "val_fraction": self.choice.val_fraction,
             "split_seed": self.choice.split_seed,
             "limit": self.choice.limit,
         }
+        if self.choice.split and about.splits_by_content:
+            chosen["split_by"] = "content"  # a cache of format 1 with the same identity has other sides
         return dataclasses.replace(about, options={**about.options, **chosen})
 
     def __len__(self) -> int:
@@ -72,12 +74,13 @@ def select(whole: SampleSource, choice: Choice, *, keeps_all: bool) -> Selected:
     if keeps_all and choice.split is None:
         return Selected(whole, Selection(len(whole)).first(wanted), choice, left_out=0)
     left_out = 0
+    on_chosen_side = _side_chooser(whole, choice, keeps_all=keeps_all)
 
     def masks() -> Iterator[Flags]:
         nonlocal left_out
         still_wanted = wanted
         for sample_ids in scan(len(whole)):
-            chosen = _on_chosen_side(whole, sample_ids, choice)
+            chosen = on_chosen_side(sample_ids)
             if not keeps_all:
                 kept = whole.sizes(sample_ids).kept
                 before_the_limit = (chosen & kept).cumsum() < still_wanted
@@ -92,8 +95,20 @@ def select(whole: SampleSource, choice: Choice, *, keeps_all: bool) -> Selected:
     return Selected(whole, selection, choice, left_out)
 
 
-def _on_chosen_side(whole: SampleSource, sample_ids: Ints, choice: Choice) -> Flags:
-    if choice.val_fraction is None:
-        return np.ones(len(sample_ids), bool)
-    held_out = in_validation(whole.split_groups(sample_ids), choice.val_fraction, choice.split_seed)
-    return ~held_out if choice.split == "train" else held_out
+def _side_chooser(whole: SampleSource, choice: Choice, *, keeps_all: bool) -> Callable[[Ints], Flags]:
+    """Says which of some samples are on the chosen side."""
+    fraction, seed = choice.val_fraction, choice.split_seed
+    if fraction is None:
+        return lambda sample_ids: np.ones(len(sample_ids), bool)
+    wants_held_out = choice.split == "val"
+    if not whole.about.splits_by_content:
+        return lambda sample_ids: (
+            in_validation(whole.split_groups(sample_ids), fraction, seed) == wants_held_out
+        )
+
+    def scores_of(sample_ids: Ints) -> Ints:
+        return scores(whole.split_groups(sample_ids), seed)
+
+    kept = (ids if keeps_all else ids[whole.sizes(ids).kept] for ids in scan(len(whole)))
+    bar = bar_for(fraction, map(scores_of, kept))
+    return lambda sample_ids: (scores_of(sample_ids) < bar) == wants_held_out
