@@ -106,6 +106,7 @@ def build_cache(
         prompt=prompt_format,
         response=response_format,
         ignore=checked_keys(ignore),
+        wants_documents=recipe == "text",
         storage_options=storage_options or {},
         max_row_bytes=max_row_bytes,
         max_json_depth=max_json_depth,

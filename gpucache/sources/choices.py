@@ -13,9 +13,11 @@ _LIST_NAME = re.compile(
     r"(\w+_)?(choices?|options?|opts|candidates|cands|endings|alternatives|answers)(_\D+)?"
 )
 _ONE_NAME = re.compile(
-    r"(?:(?:choice|option|opt|op|ending|candidate|answer|ans|sol)_?([a-j]|\d{1,2})|([a-j]))"
+    r"(?:(?:\w+_)?(?:choice|option|opt|op|ending|candidate|answer|ans|sol)_?([a-j]|\d{1,2})|\(?([a-j])[.)]?)"
 )
-_POINTER = re.compile(r"\W*(?:(?:option|choice|answer)\W*)?([a-z]|\d{1,2})\W*", re.IGNORECASE)
+_POINTER = re.compile(
+    r"\W*(?:(?:the )?(?:correct )?(?:option|choice|answer)(?: is)?\W*)?([a-z]|\d{1,2})\W*", re.IGNORECASE
+)
 _SEVERAL_LETTERS = re.compile(r"\W*([A-J])(?:\W*[A-J])+\W*")
 
 
@@ -60,6 +62,13 @@ def points_into(pointer: str, options: list[Option]) -> bool:
     if pointer.isdigit():
         return int(pointer) <= len(options)
     return pointer in LETTERS[: len(options)] or any(pointer == option.label for option in options)
+
+
+def are_listed_in(text: str, options: list[Option]) -> bool:
+    """Each after a label, so that a letter or a number can point at it."""
+    return all(
+        re.search(rf"(?<!\w)\w\w?[^\w\s]\s*{re.escape(option.text.strip())}", text) for option in options
+    )
 
 
 def _option(entry: Any) -> Option:

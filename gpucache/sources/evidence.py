@@ -56,6 +56,10 @@ def require_one_good_answer(unread: Unread, row: Mapping[Any, Any], layout: Layo
             _stop_for_preference(key, row, layout)
 
 
+def names_an_answer_of_a_pair(key: Any) -> bool:
+    return bool(_CHOSEN.fullmatch(normalise(key)) or _REJECTED.fullmatch(normalise(key)))
+
+
 def require_no_lost_answer(unread: Unread, turns: Sequence[Turn]) -> None:
     """With `rejected` ignored, a conversation that ends in a question still needs its `chosen`."""
     if turns and turns[-1].role != "assistant":
@@ -88,7 +92,7 @@ def require_no_lost_images(unread: Unread, layout: Layout) -> None:
         )
     if "image" not in layout.candidates and not layout.numbered_images:
         for key, value in unread.items():
-            if _hints_at_images(key) and _IMAGE_ID.fullmatch(normalise(key)) and not is_blank(value):
+            if _hints_at_images(key) and _IMAGE_ID.fullmatch(normalise(key)) and _is_an_id(value):
                 raise DataError(
                     f"{key!r} refers to an image that the row does not give. Add a column `image` with its "
                     f"path. If the model is not to see it, pass {_ignoring(key)}."
@@ -103,14 +107,26 @@ def require_no_lost_options(unread: Unread, layout: Layout, turns: Sequence[Turn
     context = "\n".join(turn.text for turn in turns[:-1])
 
     def is_lost(options: list[choices.Option]) -> bool:
+        if len(options) < 2 or not choices.points_into(pointer, options):
+            return False
+        # An answer may be an option's own text. That settles it only if it points at that option too.
+        place = int(pointer) if pointer.isdigit() else choices.LETTERS.index(pointer)
         texts = [option.text.strip() for option in options]
-        is_shown = answer in texts or all(text in context for text in texts)
-        return len(options) > 1 and choices.points_into(pointer, options) and not is_shown
+        is_itself = answer in texts[place : place + 1] or (place == len(texts) and answer in texts)
+        return not is_itself and not choices.are_listed_in(context, options)
+
+    def numbering(count: int) -> tuple[str, str]:
+        """What the first option is labelled with, and a warning if that is a guess."""
+        if not pointer.isdigit():
+            return "A", ""
+        if int(pointer) in (0, count):
+            return ("0" if pointer == "0" else "1"), ""
+        return "0", " (with 1 in place of 0, and so on, if answers count from 1)"
 
     for key, value in unread.items():
-        if choices.names_options(key) and is_lost(_options_or_text(value)):
-            numbering, hint = ("0", " (:1 if answers count from 1)") if pointer.isdigit() else ("A", "")
-            raise _lost_options(answer, [key], [f"{{{key}:{numbering}}}"], layout, hint)
+        if choices.names_options(key) and is_lost(options := _options_or_text(value)):
+            first, hint = numbering(len(options))
+            raise _lost_options(answer, [key], [f"{{{key}:{first}}}"], layout, hint)
 
     labels = {key: label for key in unread if (label := choices.label_of(key))}
     filled = [key for key in labels if not is_blank(unread[key])]
@@ -118,10 +134,19 @@ def require_no_lost_options(unread: Unread, layout: Layout, turns: Sequence[Turn
         lines = [f"{label}. {{{key}}}" for key, label in labels.items()]
         hint = ""
         if pointer.isdigit() != labels[filled[0]].isdigit():
-            first = "0" if pointer.isdigit() else "A"
+            first, hint = numbering(len(filled))
             lines = [f"{chr(ord(first) + number)}. {{{key}}}" for number, key in enumerate(labels)]
-            hint = " (change its labels if answers count from 1)" if pointer.isdigit() else ""
         raise _lost_options(answer, list(labels), lines, layout, hint)
+
+
+def require_a_listed_option(turns: Sequence[Turn]) -> None:
+    """For a composed prompt. Answers that count from 1 soon point past options that count from 0."""
+    prompt, pointer = turns[-2].text, choices.pointer_in(turns[-1].text.strip())
+    if pointer is None or not pointer.isdigit() or "\n0. " not in prompt:
+        return
+    if f"\n{int(pointer) - 1}. " in prompt and f"\n{pointer}. " not in prompt:
+        detail = f"the answer {pointer} is none of the options; number those from 1 in --prompt"
+        raise RowError("no such option", detail)
 
 
 def require_no_placeholders(row: Mapping[Any, Any], turns: Sequence[Turn]) -> None:
@@ -167,6 +192,10 @@ def _marks_as_bad(name: str, value: Any, layout: Layout) -> bool:
     return str(value).lower() == "false" or (not may_be_class and as_flag(value) is False)
 
 
+def _is_an_id(value: Any) -> bool:
+    return not is_blank(value) and ":" not in str(value)  # as a container's image has
+
+
 def _is_an_answer(value: Any) -> bool:
     is_flag = str(value).lower() in ("true", "false")
     return isinstance(value, str | Mapping | Sequence) and not is_blank(value) and not is_flag
@@ -180,6 +209,9 @@ def _stop_for_preference(rejected: Any, row: Mapping[Any, Any], layout: Layout) 
     if chosen is not None and chosen not in layout.read.values():
         is_whole = len(as_messages(row[chosen]) or ()) > 1
         remedy = f"{_mapping('messages' if is_whole else 'response', chosen)} {remedy}"
+    has_prompt = "messages" in layout.candidates or "prompt" in layout.candidates
+    if chosen is not None and not has_prompt and not as_messages(row[chosen]):
+        remedy = f"it as `messages`, with its turns apart, and without {rejected!r}"
     names = " and ".join(repr(key) for key in (chosen, rejected) if key is not None)
     raise DataError(
         f"it is a preference pair ({names}), and pairs cannot be cached. To fine-tune on the chosen answers "
@@ -192,7 +224,7 @@ def _options_or_text(value: Any) -> list[choices.Option]:
     options = choices.options_in(value)
     if options is None and isinstance(value, str):
         _, *texts = re.split(r"(?<!\w)[A-Ja-j0-9] ?[.):](?!\w)", value)
-        options = [choices.Option(None, text.strip(" ,(")) for text in texts]
+        options = [choices.Option(None, text.strip(" ,(")) for text in texts or re.split("[,;|\n]", value)]
     return options or []
 
 

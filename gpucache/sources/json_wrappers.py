@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gpucache.sources.evidence import names_an_answer_of_a_pair
 from gpucache.sources.image_values import holds_images
 from gpucache.sources.json_stream import JsonStream
 from gpucache.sources.keys import is_field, looks_like_row
@@ -34,11 +35,15 @@ def array_rows(stream: JsonStream, options: ReadOptions) -> Iterator[Any]:
 def is_keyed_by_ids(stream: JsonStream, options: ReadOptions) -> bool:
     has_a_row = False
     for key in itertools.islice(stream.keys(), _VALUES_SNIFFED):
-        if is_field(key, options):
+        if is_field(key, options) or names_an_answer_of_a_pair(key):
             return False
         if stream.peek() == "[":
-            first = next(stream.elements(), None)
-            return is_message(first) and not has_a_row
+            messages = stream.elements()
+            if not is_message(next(messages, None)):
+                return False
+            _skip(messages)
+            has_a_row = True
+            continue
         value = stream.value()
         if not isinstance(value, Mapping):
             return False

@@ -17,7 +17,7 @@ FIELDS = {
     "response": ("response", "output", "answer", "completion", "label"),
     "answers": ("answers",),
     "input": ("input",),
-    "context": ("context",),
+    "context": ("context", "passage", "article"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
@@ -111,7 +111,7 @@ def _layout(
         matches = ((_NUMBERED_IMAGE.fullmatch(normalise(key)), key) for key in usable)
         numbered = dict(sorted((int(match[1]), key) for match, key in matches if match))
     taken = {*read.values(), *numbered.values()}
-    doubtful_names = {"texts", *_DOUBTFUL_IMAGE_KEYS} - set(mapped.values())
+    doubtful_names = {"texts", *FIELDS["context"], *_DOUBTFUL_IMAGE_KEYS} - set(mapped.values())
     doubtful = (*(key for key in usable if normalise(key) in doubtful_names), *numbered.values())
     has_img = "img" in map(normalise, candidates.get("image", ()))
     has_rivals = any(key not in taken for found in candidates.values() for key in found)
@@ -182,6 +182,8 @@ def _suits_its_name(key: Any, value: Any) -> bool:
         return True
     if normalise(key) == "texts":
         return all(isinstance(entry, Mapping) for entry in listed(value) or [value])
+    if normalise(key) in FIELDS["context"]:  # and not a length, or an ID
+        return not str(value).isdigit()
     return holds_images(value, is_named_so=True)
 
 

@@ -11,7 +11,7 @@ Images = tuple[ImageRef, ...]
 # LLaVA's files set the marker on a line of its own; chat templates add their own separator.
 _MARKER = re.compile(r"\n<image>\Z|<image>\n?")
 _NUMBERED = re.compile(r"<\|?image[ _]?(\d+)\|?>")
-_PATH_TAG = re.compile(r"<img>([^<>\n]+)</img>")  # Qwen-VL's
+_PATH_TAG = re.compile(r"<img>([^<>\n]*[./][^<>\n]+)</img>")  # Qwen-VL's
 _PAIR_THEM = "give each marker its image, and each image a marker"
 
 

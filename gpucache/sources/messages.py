@@ -33,8 +33,20 @@ _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _ASKING_KEYS = (*_ROLES["user"], *FIELDS["prompt"], "input")
 _ANSWERING_KEYS = (*_ROLES["assistant"], "response", "output", "answer")
-_LOSS_KEYS = frozenset({"weight", "loss", "loss_weight", "loss_scale", "train", "training", "masked"})
-_PARTIAL_LOSS_KEYS = frozenset({"train_detail", "training_detail", "loss_mask"})
+_LOSS_KEYS = frozenset(
+    {
+        "weight",
+        "loss",
+        "loss_weight",
+        "loss_scale",
+        "loss_mask",
+        "step_loss_mask",
+        "train",
+        "training",
+        "masked",
+    }
+)
+_PARTIAL_LOSS_KEYS = frozenset({"train_detail", "training_detail"})
 _IMAGE_KEYS = frozenset({"images", "image", "img", "image_path", "image_url"})
 _TEXT_KINDS = ("text", "input_text", "output_text")
 _IMAGE_KINDS = ("image", "image_url", "input_image")
@@ -103,7 +115,7 @@ class MessageReader:
         name = str(_take(keys, _ROLE_KEYS)).strip().lower()
         content = _take(keys, _CONTENT_KEYS)
         role = ROLE_OF.get(name)
-        if role is not None and not keys and isinstance(content, str):  # as most are
+        if role is not None and not keys and type(content) is str:  # as most are
             turns.append(Turn(role, (as_text(content, "content"),)))
         elif role is not None:
             turns.append(self._turn(role, content, keys, column))
@@ -141,9 +153,9 @@ class MessageReader:
             detail = f"a message has no content, only {list(keys)[:10]}; name its text `content`"
             raise RowError("malformed row", detail)
 
-        if role in ("tool", "assistant") and _is_data(content):
-            if role == "tool":
-                fields["content"] = as_plain(content)
+        if role == "tool" and _is_result_data(content):
+            fields["content"] = as_plain(content)
+        if "content" in fields or (role == "assistant" and _is_data(content)):
             return Turn(role, (as_json_text(content, "content"),), exempt, fields)
         entries = None if isinstance(content, str) else listed(content)
         parts: list[str | None] = []
@@ -236,6 +248,11 @@ def _is_exempt(keys: dict[str, Any]) -> bool:
     if partial := sorted(_PARTIAL_LOSS_KEYS.intersection(keys)):
         detail = f"{partial[0]!r} exempts a part of a turn from the loss; make that part a turn of its own"
         raise RowError("unsupported field", detail)
+    if as_flag(keys.get("mask")) is not None:
+        detail = (
+            "a turn's `mask` means opposite things in different datasets; write it as a `weight` of 0 or 1"
+        )
+        raise RowError("unsupported field", detail)
     exempt = False
     for key in sorted(_LOSS_KEYS.intersection(keys)):
         value = keys.pop(key)
@@ -245,6 +262,20 @@ def _is_exempt(keys: dict[str, Any]) -> bool:
             raise RowError("unsupported field", detail)
         exempt = exempt or flag is (key == "masked")
     return exempt
+
+
+def _is_result_data(content: Any) -> bool:
+    """A tool may return anything, and all but text and typed parts is passed on as it stands."""
+    if content is None or type(content) is str:
+        return False
+    entries = None if isinstance(content, str) else listed(content)
+    return not entries or not all(map(_is_typed_part, entries))
+
+
+def _is_typed_part(entry: Any) -> bool:
+    if not isinstance(entry, Mapping) or entry.get("type") not in (*_TEXT_KINDS, *_IMAGE_KINDS):
+        return False
+    return {key for key, value in entry.items() if value is not None} <= {"type", "text", *_IMAGE_PART_KEYS}
 
 
 def _is_data(content: Any) -> bool:

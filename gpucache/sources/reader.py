@@ -25,7 +25,7 @@ class ReadRow(NamedTuple):
     number: int  # counted from 1
     example: Example | RowError
     columns: Mapping[Any, Any] = {}  # to keep with the sample
-    original: Mapping[Any, Any] = {}  # as its container gave it
+    original: Mapping[Any, Any] = {}  # as its container gave it, unless options say how to read it
 
 
 def read_by_schema(sources: Sequence[Source]) -> Iterator[ReadRow]:
@@ -74,6 +74,7 @@ def _read_source(source: Source, convert: Converter) -> Iterator[ReadRow]:
     """Raises if none of its rows, or of its first many, has a known schema."""
     first_keys: list[str] | None = None
     all_unknown = True
+    is_read_as_it_is = not any(source.options.naming)
     for number, row in enumerate(source.rows(), 1):
         reading = row if isinstance(row, RowError) else _convert(row, source, number, convert)
         if number == 1:
@@ -87,7 +88,7 @@ def _read_source(source: Source, convert: Converter) -> Iterator[ReadRow]:
             continue
         assert not isinstance(row, RowError)
         for example in reading.examples:
-            yield ReadRow(source, number, example, reading.columns, row)
+            yield ReadRow(source, number, example, reading.columns, row if is_read_as_it_is else {})
     if all_unknown and first_keys is not None:
         raise _unknown_schema(source.name, first_keys, source.options)
 

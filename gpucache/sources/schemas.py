@@ -16,10 +16,12 @@ from gpucache.sources.names import normalise
 from gpucache.sources.plain_rows import plain_example
 from gpucache.sources.references import read_answer
 from gpucache.sources.source import ReadOptions
+from gpucache.sources.storage import is_url
 from gpucache.sources.tools import read_variables
 from gpucache.sources.values import as_list, as_text, is_blank, listed
 
 NO_SCHEMA = "unknown schema"
+_LONGEST_CAPTION = 500  # characters
 
 
 class Reading(NamedTuple):
@@ -109,8 +111,12 @@ class _RowReader:
         key = self._layout.read["text"]
         if "image" in self._layout.read and normalise(key).startswith("caption"):
             raise RowError("no image", "the row has a caption and no image; add one or remove the row")
-        evidence.require_no_lost_images(self._suspects(), self._layout)
         text = as_text(self._row[key], "text")
+        if len(text) <= _LONGEST_CAPTION and not self._options.wants_documents:
+            evidence.require_no_lost_images(self._suspects(), self._layout)
+        elif not self._options.wants_documents:  # a web page's address may end like a picture's
+            local = {key: value for key, value in self._suspects().items() if not is_url(str(value))}
+            evidence.require_no_lost_images(local, self._layout)
         if not text.strip():
             raise RowError("nothing to learn from", "the text is empty; fill it in or remove the row")
         self._not_kept.append(key)
@@ -147,15 +153,16 @@ class _RowReader:
     def _exchange(self) -> list[Turn]:
         history = _history(self._field("history"))
         answer = self._answer(self._layout.read.get("response"))
-        if messages := as_messages(self._field("prompt")):
-            key = self._layout.read["prompt"]
+        keys = [self._layout.read[name] for name in PROMPT_FIELDS if name in self._layout.read]
+        if keys and (messages := as_messages(self._row[keys[0]])):
+            key, *others = keys
             self._not_kept.append(key)
-            for name in ("input", "context"):
-                if name in self._layout.read:
-                    self._unread[self._layout.read[name]] = self._field(name)
+            self._unread.update((other, self._row[other]) for other in others)
             return history + _joined(self._messages.read(messages, str(key)), answer)
-        prompt = self._composed_prompt() if self._options.prompt else self._prompt()
-        return history + _joined([Turn("user", (prompt,))], answer)
+        prompt = Turn("user", (self._composed_prompt() if self._options.prompt else self._prompt(),))
+        if self._options.prompt:
+            evidence.require_a_listed_option([prompt, answer[-1]])
+        return history + _joined([prompt], answer)
 
     def _prompt(self) -> str:
         pieces = [as_lines(self._field(name), name) for name in PROMPT_FIELDS if name in self._layout.read]
@@ -211,6 +218,7 @@ class _RowReader:
         except RowError:
             if not self._images:
                 evidence.require_no_lost_images(suspects, self._layout)
+            evidence.require_no_lost_options(suspects, self._layout, turns)  # which may name other images
             raise
         if suspects and not images:
             evidence.require_no_lost_images(suspects, self._layout)

@@ -30,6 +30,7 @@ class ReadOptions:
     prompt: Format | None = None
     response: Format | None = None
     ignore: tuple[str, ...] = ()
+    wants_documents: bool = False  # so a text without its image is no mistake
     storage_options: Mapping[str, Any] = field(default_factory=dict)
     max_row_bytes: int = 64 << 20
     max_json_depth: int = 100

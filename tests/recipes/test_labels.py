@@ -1,5 +1,7 @@
 """Each kind of template and turn that can mislead, with its right labels written out."""
 
+import json
+
 import pytest
 
 from gpucache import CachedDataset, DataError, GpuCachedLoader, ModelError, OptionError, StaleCacheError
@@ -74,6 +76,13 @@ KINDS = {
     "only the last answer has a stop": (
         template("{{ m.role | upper }}:{{ m.content }};", "ASSISTANT:", "{{ eos_token }}"),
         "USER:Grass?;ASSISTANT:⟦Green.;</s>⟧USER:Snow?;ASSISTANT:⟦White.;</s>⟧",
+    ),
+    "headers are numbered": (
+        template(
+            "<|s|>{{ m.role }}{{ loop.index }}:{{ m.content }}<|e|>",
+            "<|s|>assistant{{ messages | length + 1 }}:",
+        ),
+        "<|s|>user1:Grass?<|e|><|s|>assistant2:⟦Green.<|e|>⟧<|s|>user3:Snow?<|e|><|s|>assistant4:⟦White.<|e|>⟧",
     ),
     "rounds are numbered": (
         template("{{ '[%d]' % loop.index ~ m.content ~ '=' if m.role == 'user' else m.content }}", ""),
@@ -218,6 +227,47 @@ def test_tools_calls_and_results_keep_their_numbers_in_every_dialect(tmp_path):
                 '<|s|>assistant ⟦get_weather{"city": "Oslo", "days": 3}<|e|>⟧'
                 '<|s|>tool {"mm": 2}<|e|><|s|>assistant ⟦Some.<|e|>⟧'
             )
+
+
+@pytest.mark.parametrize(
+    "content", [["a", "b"], [], {}, 22.0, False, {"text": "hi"}, [{"type": "video"}]], ids=str
+)
+def test_a_result_that_is_not_text_reaches_the_template_as_it_is(tmp_path, content, capsys):
+    messages = [user("?"), assistant("", tool_calls=[call("Oslo")]), result(content), assistant("So.")]
+    as_json = f"<|s|>tool {json.dumps(content)}<|e|><|s|>assistant ⟦So.<|e|>⟧"
+    assert labels(tmp_path, WITH_TOOLS.replace("tojson if m.content", "tojson"), messages).endswith(as_json)
+    only_text = WITH_TOOLS.replace("else m.content | tojson if m.content", "")
+    assert labels(tmp_path, only_text.replace("<|e|>", "{{ '' + m.content }}<|e|>"), messages).count("⟦") == 2
+    labels(tmp_path, only_text, messages, quiet=False)
+    assert "1 tool turns that the chat template leaves out" in capsys.readouterr().out
+
+
+def test_the_self_check_does_not_object_to_rows_that_are_read_another_way(tmp_path):
+    jinja = PLAIN.replace(
+        "{{ m.content }}", "{{ '(' ~ m.thinking ~ ')' if m.thinking is defined }}{{ m.content }}"
+    )
+    plain = "<|s|>user Grass?<|e|><|s|>assistant ⟦Green.<|e|>⟧"
+    assert labels(tmp_path, jinja, [TWO[0], assistant("Green.", thinking="")]) == plain
+    assert (
+        labels(tmp_path, jinja, [TWO[0], assistant("Green.", thinking="Hm.")], ignore=["thinking"]) == plain
+    )
+    assert labels(tmp_path, jinja, TWO[2:], {"other": TWO[:2]}, columns={"messages": "other"}) == plain
+
+
+def test_an_image_that_the_template_leaves_out_rejects_its_row_on_the_slow_path(tmp_path):
+    jinja = models.VICUNA.replace(
+        "if c.type == 'image' else c.text", "* (m.role == 'user') if c.type == 'image' else c.text"
+    )
+    answer = assistant(
+        [{"type": "text", "text": "This:"}, {"type": "image", "image": save_picture(tmp_path / "a.jpg")}]
+    )
+    with pytest.raises(DataError, match="put images in user turns"):
+        build(
+            tmp_path,
+            [{"messages": [user("?"), answer]}],
+            model=models.processor("llava-next"),
+            chat_template=jinja,
+        )
 
 
 def test_arguments_in_json_text_stay_so_unless_the_template_refuses_them(tmp_path, capsys):

@@ -109,6 +109,21 @@ def test_texts_that_look_like_other_turns_or_like_tags_fool_no_template(tmp_path
     assert "tool_response" not in second + third
 
 
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_texts_that_a_template_moves_do_not_lose_the_row(tmp_path, name):
+    tokenizer, (ask, answer) = tokenizer_for(source(name)), CONVERSATIONS["single"]
+    calling = templates.assistant("Checking.", tool_calls=[templates.call("Oslo")])
+    system = {"role": "system", "content": "Be terse."}
+    for messages in ([ask, calling, templates.result("Drizzle"), answer], [ask, answer, system, ask, answer]):
+        if stock_call(tokenizer, messages):
+            (item,) = CachedDataset(
+                build(tmp_path, [{"messages": messages}], model=tokenizer, overwrite=True)
+            )
+            supervised = tokenizer.decode(item["labels"][item["labels"] != -100])
+            assert supervised.count("Green.") == messages.count(answer)
+            assert not re.search("grass|Drizzle|terse", supervised)
+
+
 @pytest.mark.skipif(not ORIGINALS, reason="needs TRL")
 def test_the_docs_count_no_template_that_is_not_tested():
     (count,) = re.findall(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpucache import DataError
 from tests.support.data import build, write_jsonl
 from tests.support.rows import advice_in, chat, command, samples, save_pictures
 
@@ -46,6 +47,23 @@ STOPS = {
             "user: <a.jpg>Which?\nLook.|assistant: ⟦1⟧",
         ],
     ),
+    "options that count from 1": (
+        {"article": "Look.", "question": "Which?", "answerA": "cat", "answerB": "boat", "label": "2"},
+        ["user: Which?\nLook.\n1. cat\n2. boat|assistant: ⟦2⟧", "user: Which?\nLook.|assistant: ⟦2⟧"],
+    ),
+    "an index that is an option too": (
+        {"question": "2+2?", "choices": ["4", "0"], "answer": 0},
+        ["user: 2+2?\n0. 4\n1. 0|assistant: ⟦0⟧", "user: 2+2?|assistant: ⟦0⟧"],
+    ),
+    "options that the question names without labels": (
+        {"question": "cat or boat?", "(A)": "cat", "(B)": "boat", "answer": "The answer is B."},
+        [f"user: cat or boat?{listed}|assistant: ⟦The answer is B.⟧" for listed in ("\nA. cat\nB. boat", "")],
+    ),
+    "images among the options": (
+        {**QA, "options": ["<image 1>", "<image 2>"], "image_1": "a.jpg", "image_2": "b.jpg"},
+        ["user: Which?\nA. <a.jpg>B. <b.jpg>|assistant: ⟦B⟧", "user: <a.jpg><b.jpg>Which?|assistant: ⟦B⟧"],
+    ),
+    "a pair and nothing else": ({"chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, [CHOSEN]),
     "options and numbered images": (
         {"question": "In <image 1>?", "options": "['cat', 'boat']", "image_1": "a.jpg", "answer": "B"},
         ["user: In <a.jpg>?\nA. cat\nB. boat|assistant: ⟦B⟧", "user: In <a.jpg>?|assistant: ⟦B⟧"],
@@ -111,7 +129,15 @@ def test_mapping_the_texts_alone_does_not_lose_the_image(tmp_path, capsys):
             "meta": {"a": [1, {"b": None}]},
         },
         {"note": "compare with figure.png", "image_count": 0, "thumbnail": None, "video": "", "tools": []},
-        {"options": ["B", "C"], "label": 0, "weight": 0.5, "correct": True, "rejected": False},
+        {
+            "options": ["C", "B"],
+            "context": 4096,
+            "image_name": "a/b:latest",
+            "label": 0,
+            "weight": 0.5,
+            "correct": True,
+            "rejected": False,
+        },
         {"options": {"seed": 3}, "choices": [], "a": 1, "rejected": "too short"},
         {"image": "a.jpg", "thumbnail": "b.jpg", "image_id": 1},
         {"question": "Which? A. cat B. boat", "choices": ["cat", "boat"]},
@@ -121,4 +147,21 @@ def test_mapping_the_texts_alone_does_not_lose_the_image(tmp_path, capsys):
 def test_harmless_keys_never_stop_a_build(tmp_path, columns):
     save_pictures(tmp_path)
     (sample,) = samples(build(tmp_path, [{**QA, **columns}], recipe="chat"))
-    assert sample.endswith("|assistant: ⟦B⟧")
+    assert sample.endswith(("Which?|assistant: ⟦B⟧", "boat|assistant: ⟦B⟧"))
+
+
+def test_a_web_pages_address_is_no_lost_image(tmp_path):
+    url = "https://example.org/wiki/File:Boat.jpg"
+    build(tmp_path, [{"text": "A page. " * 100, "url": url}])
+    build(tmp_path, [{"text": "A page.", "url": url}], out="short", recipe="text")
+    with pytest.raises(DataError, match="--columns image=url"):
+        build(tmp_path, [{"text": "A boat.", "url": url}], out="caption")
+
+
+def test_options_that_were_numbered_from_0_by_mistake_reject_rows(tmp_path):
+    with pytest.raises(DataError, match="number those from 1"):
+        build(
+            tmp_path,
+            [{"question": "?", "choices": ["a", "b"], "answer": 2}],
+            prompt="{question}\n{choices:0}",
+        )

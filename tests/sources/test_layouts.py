@@ -43,6 +43,8 @@ LAYOUTS = {
         {"images": ["a.jpg"], "prompt": [*chat("Hi", "Hello")["messages"], ASK], "completion": [TELL]},
         ["user: <a.jpg>Hi|assistant: Hello|user: What?|assistant: ⟦A boat.⟧"],
     ),
+    "an input of messages": ({"image": "a.jpg", "input": [ASK], "output": "A boat."}, [BOAT]),
+    "a tag that holds no path": (chat("<img>foo</img>?", "No."), ["user: <img>foo</img>?|assistant: ⟦No.⟧"]),
     "messages and their answer apart": ({"image": "a.jpg", "messages": [ASK], "answer": "A boat."}, [BOAT]),
     "parts with a value": (
         chat(parts(("image_url", "a.jpg"), ("text", "What?")), parts(("text", "A boat."))),
@@ -156,6 +158,7 @@ def test_a_row_with(tmp_path, layout):
         (chat("Q", "A", kto_tag="False"), "marked undesirable"),
         (chat("Find <ref-object>", "<bbox>", objects={"bbox": [[1, 2, 3, 4]]}), "boxes into the text"),
         ({"messages": [ASK, {**TELL, "weight": 0.5}]}, "make it 0 or 1"),
+        ({"messages": [ASK, {**TELL, "mask": True}]}, "write it as a `weight`"),
         ({"messages": [ASK, {**TELL, "weight": 0}]}, "every answer is exempt"),
         (chat("Q", [{"type": "text", "text": "A", "train": False}]), "a turn of its own"),
         (chat([{"type": "text", "body": "Q"}], "A"), "only the keys ['body']"),

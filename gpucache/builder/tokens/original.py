@@ -50,7 +50,7 @@ def _stock_messages(row: Mapping[Any, Any], example: Example) -> list[Message] |
     if not isinstance(messages, list) or not all(isinstance(message, Mapping) for message in messages):
         return None
     messages = [
-        {key: value for key, value in as_plain(message).items() if value == "" or not is_blank(value)}
+        {key: value for key, value in as_plain(message).items() if _is_given(key, value)}
         for message in messages
     ]
     if len(messages) != len(example.turns) or not all(map(_is_stock, messages)):
@@ -61,19 +61,26 @@ def _stock_messages(row: Mapping[Any, Any], example: Example) -> list[Message] |
     return messages if typed_images == len(example.images) else None
 
 
+def _is_given(key: str, value: Any) -> bool:
+    return value is not None if key == "content" else not is_blank(value)
+
+
 def _is_stock(message: Message) -> bool:
     if message.get("role") not in _ROLES or not message.keys() <= _MESSAGE_KEYS:
         return False
     content = message.get("content", "" if "tool_calls" in message else None)
     if not isinstance(message.get("tool_calls", []), list):
         return False
-    return isinstance(content, str) or (isinstance(content, list) and all(map(_is_stock_part, content)))
+    return isinstance(content, str) or bool(
+        isinstance(content, list) and content and all(map(_is_stock_part, content))
+    )
 
 
 def _is_stock_part(part: Any) -> bool:
     if not isinstance(part, dict):
         return False
-    return part.get("type") == "image" or (part.get("type") == "text" and isinstance(part.get("text"), str))
+    is_image = part.get("type") == "image"
+    return is_image or (part.get("type") == "text" and isinstance(part.get("text"), str))
 
 
 def _as_parts(message: Message) -> Message:

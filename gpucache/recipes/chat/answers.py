@@ -33,21 +33,26 @@ class AnswerFinder:
         """One for each assistant turn, supervised or not."""
         turns = example.turns
         written = [n for n, turn in enumerate(turns) if turn.role != "tool" or self._frames.writes_results]
-        limits = _limits(written, places, len(text))
+        limits = _limits(turns, written, places, len(text))
+        # A text may have been moved: the system's into a later turn, or a call's behind its result.
+        ends = {n: end for n, end in places.ends.items() if n in limits and end <= limits[n]}
+        places = Places(places.starts, ends)
         own_prompt = self._own_prompt(example)
         cursor = 0  # all before it belongs to earlier turns
         for previous, number, following in zip([None, *written], written, [*written[1:], None], strict=False):
             turn = turns[number]
             if turn.role != "assistant":
-                # A template may move the system's text into a later turn.
-                if places.ends.get(number, 0) <= limits[number]:
-                    cursor = max(cursor, places.ends.get(number, 0))
+                cursor = max(cursor, places.ends.get(number, 0))
                 continue
-            opening = self._opening("user" if previous is None else turns[previous].role, own_prompt)
+            previous_role = "assistant" if previous is None else turns[previous].role
+            opening = self._opening(previous_role, own_prompt)
             start = _start(text, opening, cursor, places.ends.get(number, limits[number]))
+            if start is None:
+                goes_on = previous_role != "user"  # as part of the turn before it
+                start = cursor if goes_on else _start_of_own_text(text, turn, places.ends.get(number))
             usual = self._opening("user", own_prompt)
             if opening != usual and text.startswith(usual.header, start):  # a header that no prompt showed
-                start = _start(text, usual, start, len(text))
+                start = _start(text, usual, start, len(text)) or start
             next_role = None if following is None else turns[following].role
             answer = self._answer(
                 number, turn, next_role, _Room(text, start, limits[number], places, following)
@@ -88,6 +93,9 @@ class AnswerFinder:
 
         # Calls and reasoning can hold the template's own tokens, and no mark shows where they end.
         has_unmarked_end = is_call or number not in room.places.ends
+        if not ending.stop and next_role == "assistant" and self._frames.writes_last_stop:
+            detail = "it joins answers that follow one another; join them in the row"
+            raise RowError("template rewrites turns", detail)
         if not ending.stop:
             if has_unmarked_end:
                 text_end = max(text_end, room.before_next_turn(ending.trailing + ending.following, text_end))
@@ -134,10 +142,10 @@ class _Room(NamedTuple):
         return self.text.find(wanted, start, self.limit)
 
 
-def _start(text: str, opening: Opening, cursor: int, limit: int) -> int:
+def _start(text: str, opening: Opening, cursor: int, limit: int) -> int | None:
     place = text.find(opening.header, cursor, limit)
-    if place < 0:  # it goes on from the turn before it
-        return cursor
+    if place < 0:
+        return None
     if text.startswith(opening.prompt, place):
         start = place + len(opening.prompt)
         # Around empty reasoning, tokenizers join two newlines into a token that the prompt does not end with.
@@ -147,11 +155,22 @@ def _start(text: str, opening: Opening, cursor: int, limit: int) -> int:
     return start + len(_END_OF_REASONING) if text.startswith(_END_OF_REASONING, start) else start
 
 
-def _limits(written: Sequence[int], places: Places, length: int) -> dict[int, int]:
+def _start_of_own_text(text: str, turn: Turn, end: int | None) -> int:
+    """For a header that is another in each turn, as when it holds the turn's number."""
+    if end is not None and not turn.fields:
+        for own_text in (turn.text, turn.text.strip()):
+            if text.endswith(own_text, 0, end):
+                return end - len(own_text)
+    detail = "the start of an answer cannot be found in what it writes; give another --chat-template"
+    raise RowError("template rewrites turns", detail)
+
+
+def _limits(turns: Sequence[Turn], written: Sequence[int], places: Places, length: int) -> dict[int, int]:
     """For each turn, the first known place that belongs to a later one."""
     limits = {}
     limit = length
     for number in reversed(written):
         limits[number] = limit
-        limit = min(limit, places.starts.get(number, places.ends.get(number, limit)))
+        if turns[number].role != "system":  # which a template may move anywhere
+            limit = min(limit, places.starts.get(number, places.ends.get(number, limit)))
     return limits

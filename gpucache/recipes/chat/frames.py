@@ -6,7 +6,7 @@ turns' texts are compared.
 
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpucache.recipes.chat import probes
 from gpucache.recipes.chat.renderer import Renderer
@@ -45,6 +45,7 @@ class Frames:
         longest_first = sorted(control_tokens, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._openings: dict[str, Opening] = {}
+        self._writes_kind: dict[type, bool] = {}
         self._endings: dict[tuple[bool, str | None], Ending] = {}
 
         self.writes_calls = probes.ARGUMENT in renderer.probe([probes.USER, probes.CALL])
@@ -67,6 +68,20 @@ class Frames:
         if key not in self._endings:
             self._endings[key] = self._learn_ending(is_call, next_role)
         return self._endings[key]
+
+    def writes_result(self, content: Any) -> bool:
+        """Some write only text, and for an object or a list nothing."""
+        kind = type(content)
+        if kind not in self._writes_kind:
+            stand_in = probes.STAND_INS["tool"]
+            of_kinds: dict[type, Any] = {dict: {"x": stand_in}, list: [{"x": stand_in}]}
+            data = of_kinds.get(kind, probes.NUMBER)
+            result = probes.RESULT._replace(fields={**probes.RESULT.fields, "content": data})
+            text = self._renderer.probe([probes.USER, probes.CALL, result])
+            self._writes_kind[kind] = any(
+                sign in text for sign in (stand_in, ascii(stand_in), str(probes.NUMBER))
+            )
+        return self._writes_kind[kind]
 
     def stops_at_next_role(self) -> str:
         """The token that opens a user's turn, if that is all that ends an answer before it."""
@@ -139,8 +154,8 @@ class Frames:
 
     def _after(self, stand_in: str, turns: Sequence[Turn], *, prompting: bool = False) -> str:
         """What the template writes from this stand-in to the next, or to the end."""
-        _, _, rest = self._renderer.probe(turns, prompting=prompting).partition(stand_in)
-        return re.split(probes.ANY_STAND_IN, rest, maxsplit=1)[0]
+        _, found, rest = self._renderer.probe(turns, prompting=prompting).rpartition(stand_in)
+        return re.split(probes.ANY_STAND_IN, rest, maxsplit=1)[0] if found else ""
 
 
 def _shared_start(first: str, second: str) -> str:

@@ -131,7 +131,7 @@ def _marked(turn: Turn, label: str, fence: str, choose: Callable[[str], tuple[in
     if isinstance(content, dict) and content and choose is _edges:
         (first_key, value), *others = content.items()
         content = dict([(f"{first_key}{label}.{fence}", value), *others])
-        return _Marked(turn._replace(fields={**turn.fields, "content": content}))
+        turn = turn._replace(fields={**turn.fields, "content": content})
 
     texts = {part: text for part, text in enumerate(turn.parts) if text and not text.isspace()}
     if not texts:

@@ -4,6 +4,7 @@ from gpucache.sources.example import Turn
 
 STAND_INS = {"system": "\uf8f0", "user": "\uf8f1", "assistant": "\uf8f2", "tool": "\uf8f3"}
 FUNCTION, ARGUMENT, THOUGHT, OTHER = "\uf8f4", "\uf8f5", "\uf8f6", "\uf8f7"
+NUMBER = 86421357
 ANY_STAND_IN = "[\uf8f0-\uf8f7]"
 
 _CALL_ID = "call00001"  # Mistral's templates insist on nine characters

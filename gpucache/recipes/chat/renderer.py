@@ -26,11 +26,13 @@ class Renderer:
         try:
             return self.render_messages(messages, variables, prompting=prompting)
         except RowError:
-            if not any(turn.tool_calls for turn in turns):
+            if not any(turn.tool_calls or "content" in turn.fields for turn in turns):
                 raise
-        # Templates disagree on whether a call's arguments are an object or JSON text, and on whether it may
-        # lack content. A row is put into another form only if its own is refused.
-        messages = [{"content": "", **message} for message in messages]
+        # Templates disagree on whether content may be other than text, and on whether a call's arguments are
+        # an object or JSON text. A row is put into another form only if its own is refused.
+        messages = [
+            {**message, "content": self._content(turn)} for message, turn in zip(messages, turns, strict=True)
+        ]
         try:
             return self.render_messages(messages, variables, prompting=prompting)
         except RowError:

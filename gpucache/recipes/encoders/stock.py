@@ -28,6 +28,7 @@ class StockEncoder(Encoder):
         self.stays_text = self._template.stays_text
         self.dummy_prompt = self._template.renderer.render([Turn("user", (None, "."))], {})
         self.adds_special_tokens = self._template.adds_special_tokens(self.dummy_prompt)
+        self._image_token = next((token for token in reserved if self.dummy_prompt.count(token) == 1), None)
 
     def settings(self) -> Settings:
         return self._template.settings()
@@ -41,6 +42,9 @@ class StockEncoder(Encoder):
                 "reserved token", "the stock processor would take its text for an image; reword the text"
             )
         chat = self._template.chat(example, notes)
+        if self._image_token and chat.text.count(self._image_token) != len(example.images):
+            detail = "the chat template leaves some of its images out; put images in user turns"
+            raise RowError("marker mismatch", detail)
         if chat.missing_stops:
             chat = self._with_stops_in_text(chat)
         spans = [chat.answers[turn] for turn in chat.supervised]

@@ -147,8 +147,11 @@ class TemplateEncoder(Encoder):
         for number, turn in enumerate(example.turns):
             if number in places.ends or turn.role == "assistant":
                 continue
-            is_placeable = turn.text.strip() and "content" not in turn.fields
-            if is_placeable or (turn.role == "tool" and not self._frames.writes_results):
+            if "content" in turn.fields:
+                is_lost = not self._frames.writes_result(turn.fields["content"])
+            else:
+                is_lost = bool(turn.text.strip())
+            if is_lost:
                 audit.count_lost_turn(turn, notes)
         return {answer.turn: answer for answer in self._answers.find(example, text, places)}
 
