@@ -1,11 +1,9 @@
 """Finished files: named once, never changed, and checked against the manifest before they are mapped."""
 
-import mmap
 import os
 import re
 import secrets
 import stat
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -13,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 from gpucache.errors import CacheError
+from gpucache.store.mapping import Mapping
 
 NAME = re.compile(r"(?P<kind>[a-z]+)(-(?P<number>\d+))?-[0-9a-f]{16}\.[a-z]+")
 # Those that this release writes, and so may delete. A user's `cache-0123456789abcdef.arrow` is not.
@@ -28,8 +27,6 @@ OWN_NAME = re.compile(
         ]
     )
 )
-# One call reads at most the device's read-ahead window, which is this by default.
-_READ_AHEAD_BYTES = 128 << 10
 
 
 class File(NamedTuple):
@@ -107,22 +104,14 @@ def read_checked(folder: Path, file: File) -> bytes:
 
 
 class MappedFile:
-    """A read-only mapping. Views of `memory` keep it alive, so none can dangle."""
-
     def __init__(self, folder: Path, file: File, *, random_access: bool = False) -> None:
         self.path = folder / file.name
-        stream = open_checked(folder, file)
-        weakref.finalize(self, stream.close)
-        self._descriptor = stream.fileno()
-        self.memory: mmap.mmap | bytes = b""
-        if file.size:
-            self.memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-            if random_access:
-                self.memory.madvise(mmap.MADV_RANDOM)
+        with open_checked(folder, file) as stream:
+            self._mapping = (
+                Mapping(stream.fileno(), file.size, random_access=random_access) if file.size else None
+            )
+        self.memory = self._mapping.memory if self._mapping else memoryview(b"")
 
     def read_ahead(self, offset: int, size: int) -> None:
-        """Have the kernel start reading a range that is needed soon."""
-        if hasattr(os, "posix_fadvise"):
-            for start in range(offset, offset + size, _READ_AHEAD_BYTES):
-                length = min(_READ_AHEAD_BYTES, offset + size - start)
-                os.posix_fadvise(self._descriptor, start, length, os.POSIX_FADV_WILLNEED)
+        if self._mapping:
+            self._mapping.read_ahead(offset, size)
