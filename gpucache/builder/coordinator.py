@@ -14,12 +14,14 @@ from tqdm import tqdm
 from gpucache._text import human_bytes
 from gpucache.builder.job import Job
 from gpucache.builder.publish.assembly import Assembly
+from gpucache.builder.publish.compaction import compacted
 from gpucache.builder.publish.manifest import make_manifest
 from gpucache.builder.publish.rejections import require_few_rejections
 from gpucache.builder.read.chunks import Chunker
 from gpucache.builder.read.media import MediaFinder
 from gpucache.builder.reuse.earlier_work import EarlierWork
 from gpucache.builder.reuse.freshness import is_current, require_same_settings, stale
+from gpucache.builder.reuse.old_images import catalogue_of
 from gpucache.builder.scratch import Scratch
 from gpucache.builder.summary import summary
 from gpucache.builder.tokens.selfcheck import SelfCheck
@@ -28,12 +30,16 @@ from gpucache.builder.workers.worker import Executor, Worker
 from gpucache.errors import CacheError, StaleCacheError
 from gpucache.sources.reader import ReadRow, progress
 from gpucache.sources.source import Source
+from gpucache.store.cache import Cache
 from gpucache.store.files import File, new_path, open_checked
 from gpucache.store.folder import owning, publish, sweep
 from gpucache.store.manifest import MANIFEST, REJECTED, Manifest, read_manifest
 
 
-def run_build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow]) -> Manifest:
+def run_build(
+    job: Job, sources: Sequence[Source], rows: Iterator[ReadRow], caches_read: Sequence[Cache] = ()
+) -> Manifest:
+    """`caches_read` are those among the sources."""
     began = time.monotonic()
     version_before = _manifest_version(job.out)
     try:
@@ -48,7 +54,7 @@ def run_build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow]) -> M
                 manifest = old
                 headline = f"{job.out} is up to date."
             else:
-                manifest = _build(job, sources, rows, old, just_built=just_built)
+                manifest = _build(job, sources, rows, caches_read, old, just_built=just_built)
                 headline = f"Built {job.out} in {time.monotonic() - began:.1f} s."
                 if old and (old.identity, old.record_shards) == (manifest.identity, manifest.record_shards):
                     headline = f"{job.out} is up to date."
@@ -60,19 +66,31 @@ def run_build(job: Job, sources: Sequence[Source], rows: Iterator[ReadRow]) -> M
 
 
 def _build(
-    job: Job, sources: Sequence[Source], rows: Iterator[ReadRow], old: Manifest | None, *, just_built: bool
+    job: Job,
+    sources: Sequence[Source],
+    rows: Iterator[ReadRow],
+    caches_read: Sequence[Cache],
+    old: Manifest | None,
+    *,
+    just_built: bool,
 ) -> Manifest:
     provenance = job.provenance()
     resume = just_built or all(source.repeatable for source in sources)
     earlier = EarlierWork(job, provenance.work_digest(), old, resume=resume, is_new=just_built)
     draft = new_path(job.out, "draft", "tmp")
+    extended = None if job.overwrite else old
+    caches = [(cache.folder, cache.manifest) for cache in caches_read]
+    catalogue = catalogue_of(job, old if job.overwrite else None, caches)
     with contextlib.ExitStack() as stack:
-        with open_executor(job, Worker(job, provenance.work_digest())) as executor:
+        if catalogue is not None:
+            stack.callback(catalogue.path.unlink, missing_ok=True)
+        with open_executor(job, Worker(job, provenance.work_digest(), catalogue)) as executor:
             # Opened after the workers have been forked, and kept after they have ended.
             scratch = stack.enter_context(contextlib.closing(Scratch(job.out)))
             parts = _build_parts(job, sources, Chunker(rows, MediaFinder(job), scratch), earlier, executor)
-        extended = None if job.overwrite else old
-        assembly = Assembly(job.out, scratch, parts, split=extended.split if extended else "content")
+        if catalogue is not None:
+            parts = compacted(job.out, parts)
+        assembly = Assembly(job.out, scratch, parts, split=_split_of(extended, caches_read))
         assembly.run(rejected=draft)
     manifest = make_manifest(job, provenance, assembly, sources, extended)
 
@@ -87,6 +105,13 @@ def _build(
         return old
     publish(job.out, manifest)
     return manifest
+
+
+def _split_of(extended: Manifest | None, caches_read: Sequence[Cache]) -> str:
+    """A cache of format 1 keeps its split when it is extended, and hands it on to another model's."""
+    if extended is not None:
+        return extended.split
+    return caches_read[0].manifest.split if len(caches_read) == 1 else "content"
 
 
 def _is_same_but_for_names(old: Manifest, new: Manifest) -> bool:

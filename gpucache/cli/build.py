@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data",
         nargs="+",
         metavar="DATA",
-        help="JSON, JSON Lines, CSV, Parquet, Arrow, tar or text files; globs; folders; URLs",
+        help="JSON, JSON Lines, CSV, Parquet, Arrow, tar or text files; globs; folders; URLs; another cache",
     )
     add("--out", required=True, metavar="DIR", help="the cache's folder")
     add(

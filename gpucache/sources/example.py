@@ -47,12 +47,25 @@ class Example(NamedTuple):
     schema: str = "messages"
     variables: Fields = _NO_FIELDS  # the row's own for the chat template, `tools` among them
 
-    def details(self) -> str:
-        """What it means beyond its roles, parts and images, as JSON. Empty for a plain example."""
+    def details(self, *, with_any_field: bool = False) -> str:
+        """What it means beyond its roles, parts and images, as JSON. Empty for a plain example.
+
+        A turn's fields count only if one of them is known to be learned, or `with_any_field`.
+        """
         of_turns = {}
         for number, turn in enumerate(self.turns):
-            if turn.exempt or (turn.fields and not _LEARNED_KEYS.isdisjoint(turn.fields)):
+            if turn.exempt or (turn.fields and (with_any_field or not _LEARNED_KEYS.isdisjoint(turn.fields))):
                 of_turns[number] = {"exempt": turn.exempt, "fields": turn.fields}
         if not of_turns and not self.variables:
             return ""
         return json.dumps({"turns": of_turns, "variables": self.variables})
+
+
+def with_details(example: Example, details: str) -> Example:
+    if not details:
+        return example
+    stored = json.loads(details)
+    turns = list(example.turns)
+    for number, of_turn in stored["turns"].items():
+        turns[int(number)] = turns[int(number)]._replace(exempt=of_turn["exempt"], fields=of_turn["fields"])
+    return example._replace(turns=tuple(turns), variables=stored["variables"])

@@ -58,6 +58,11 @@ class Lookups(NamedTuple):
     working_folder: str | None  # if any image was looked for there
 
 
+class ImageShard(NamedTuple):
+    file: File
+    value_bytes: int  # of all images in it, used or not
+
+
 class Failure(NamedTuple):
     number: int  # a row's in its chunk, or an image's in the cache
     kind: str
@@ -69,10 +74,11 @@ class PartImages:
     """Of each image that no earlier chunk names."""
 
     stamps: list[ImageStamp]
-    entries: Entries  # for the index, but for the shard's number
+    entries: Entries  # for the index, but `shard` counts among this part's
     failures: list[Failure]
     notes: dict[str, int]
-    shard: File | None
+    noted: dict[str, list[int]] | None  # the places of the images that each note is about; None in format 1
+    shards: list[ImageShard]  # its own, and those of earlier builds that it takes images from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +113,8 @@ class Part:
         return len(self.row_hashes) // ROW_HASH_BYTES
 
     def shards(self) -> list[File]:
-        return [shard for shard in (self.records.shard, self.images.shard) if shard is not None]
+        of_images = [shard.file for shard in self.images.shards]
+        return of_images if self.records.shard is None else [self.records.shard, *of_images]
 
 
 def origin_of(origins: Sequence[Origin], row: int) -> tuple[str, int]:
@@ -178,18 +185,24 @@ def _to_stored(part: Part) -> dict[str, Any]:
         "token_ids": records.token_ids,
         "record_notes": records.notes,
         "record_shard": records.shard and file_to_stored(records.shard),
-        "image_shard": images.shard and file_to_stored(images.shard),
+        "noted": images.noted,
+        "image_shards": [(file_to_stored(shard.file), shard.value_bytes) for shard in images.shards],
     }
 
 
 def _from_stored(fields: Mapping[str, Any]) -> Part:
     tables = fields["tables"]
+    entries = np.frombuffer(tables["images"], IMAGE)
+    shards = fields.get("image_shards", [])
+    if fields.get("image_shard"):  # format 1
+        shards = [(fields["image_shard"], int(entries["size"].sum(dtype=np.int64)))]
     images = PartImages(
         stamps=_stamps(fields["stamps"]),
-        entries=np.frombuffer(tables["images"], IMAGE),
+        entries=entries,
         failures=_failures(fields["image_errors"]),
         notes=fields["notes"],
-        shard=fields["image_shard"] and file_from_stored(fields["image_shard"]),
+        noted=fields.get("noted"),
+        shards=[ImageShard(file_from_stored(file), value_bytes) for file, value_bytes in shards],
     )
     records = PartRecords(
         samples=np.frombuffer(tables["samples"], SAMPLE),

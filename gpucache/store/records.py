@@ -29,6 +29,11 @@ class RecordText(NamedTuple):
     prompt: str | None  # for a processor that runs at load time
 
 
+class StoredExample(NamedTuple):
+    turns: list[tuple[str, list[str | None]]]  # each one's role and parts
+    details: str
+
+
 def stored_turns(turns: Sequence[TurnLike]) -> list[Any]:
     return [(turn.role, turn.parts) for turn in turns]
 
@@ -65,11 +70,14 @@ def record_columns(record: Bytes) -> dict[Any, Any]:
     return unpack_columns(later[0]) if later else {}
 
 
-def record_strings(record: Bytes) -> list[str]:
-    """All of its example's text."""
+def record_example(record: Bytes) -> StoredExample:
     _, _, packed_text, *_ = msgpack.unpackb(record)
     fields = msgpack.unpackb(packed_text)
-    texts = [part for _, parts in fields["turns"] for part in parts if part]
-    if "details" in fields:
-        texts.append(json.dumps(json.loads(fields["details"]), ensure_ascii=False))
-    return texts
+    return StoredExample(fields["turns"], fields.get("details", ""))
+
+
+def record_strings(record: Bytes) -> list[str]:
+    """All of its example's text."""
+    turns, details = record_example(record)
+    texts = [part for _, parts in turns for part in parts if part]
+    return [*texts, json.dumps(json.loads(details), ensure_ascii=False)] if details else texts

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpucache.errors import CacheError
-from gpucache.store.files import checksum_of, open_checked
+from gpucache.store.files import File, checksum_of, open_checked
 from gpucache.store.manifest import Manifest
 
 
@@ -17,3 +17,11 @@ def damaged_files(folder: Path, manifest: Manifest, advance: Callable[[int], obj
                     yield f"{folder / file.name} fails its checksum"
         except (CacheError, OSError) as error:
             yield str(error).partition(". Copy")[0]
+
+
+def is_whole(folder: Path, file: File) -> bool:
+    try:
+        with open_checked(folder, file) as stream:
+            return checksum_of(stream) == file.checksum
+    except (CacheError, OSError):
+        return False

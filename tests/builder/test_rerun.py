@@ -110,14 +110,14 @@ def change_image_but_not_its_size(folder, rows):
 def test_a_change_is_named_and_needs_overwrite(tmp_path, built, change, options, sign):
     rows = visualglm_rows(tmp_path, 10)
     cache = build(tmp_path, rows)
-    before, shards = contents(cache), set(cache.glob("*.lmdb"))
+    before, shards = contents(cache), set(cache.glob("records-*"))
     change(tmp_path, rows)
     with pytest.raises(StaleCacheError, match=f"{sign}.*--overwrite"):
         build(tmp_path, rows, **options)
     assert contents(cache) == before
     build(tmp_path, rows, overwrite=True, **options)
     assert contents(cache) == contents(build(tmp_path, rows, out="clean", **options))
-    assert not shards & set(cache.glob("*.lmdb"))
+    assert not shards & set(cache.glob("records-*"))
 
 
 def test_the_old_cache_stays_whole_when_an_overwrite_fails(tmp_path, built):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpucache import CachedDataset, GpuCachedLoader, ModelError, OptionError, StaleCacheError
+from gpucache import CachedDataset, GpuCachedLoader, ModelError, OptionError, StaleCacheError, build_cache
 from gpucache._versions import transformers_version
 from gpucache.builder.workers import worker
 from gpucache.cli import main
@@ -204,6 +204,18 @@ def test_a_cache_keeps_its_split_when_it_is_extended_and_a_new_one_refuses_its_p
         )
     after = [item["sample_id"] for item in CachedDataset(build_kind("bytes-chat", rows=None), **split)]
     assert [sample for sample in after if sample < 11] == before
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "fit"])
+def test_a_cache_serves_as_a_source_without_its_files(release, kind):
+    release("caches")
+    expected = build_kind(usable(kind), out="from files")
+    for path in (*Path().glob("*.jpg"), *Path().glob("*.jsonl")):
+        path.unlink()
+    options = {"workers": 1, "quiet": True, **KINDS[kind].build}
+    cache = build_cache(f"caches/{kind}", out="from the cache", **options)
+    limits = {**model_options(kind), **({"max_length": 16} if kind == "text" else {})}
+    assert contents(cache, **limits) == contents(expected, **limits)
 
 
 def test_a_cache_is_checked_once_and_knows_only_where_its_old_rows_came_from(release, monkeypatch):

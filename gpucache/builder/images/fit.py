@@ -18,24 +18,24 @@ _STEPS = (8, 6, 5, 4, 3, 2)
 _TYPICAL_BYTES_PER_PIXEL = 0.6
 
 
-def needed_size(stored: StoredImage, geometry: Geometry) -> tuple[int, int]:
+def needed_size(upright_size: tuple[int, int], geometry: Geometry) -> tuple[int, int]:
     """Upright, and before any crop, so that the loader's geometry applies unchanged."""
     first = geometry.resizes[0]
     top, left, bottom, right = first.box
-    height, width = stored.upright_size
+    height, width = upright_size
     return min(height, round(first.height / (bottom - top))), min(width, round(first.width / (right - left)))
 
 
-def estimated_bytes(stored: StoredImage, geometry: Geometry) -> int:
-    height, width = needed_size(stored, geometry)
-    if (height, width) == stored.upright_size:
-        return len(stored.content)
-    return min(len(stored.content), round(height * width * _TYPICAL_BYTES_PER_PIXEL))
+def estimated_bytes(upright_size: tuple[int, int], raw_bytes: int, geometry: Geometry) -> int:
+    height, width = needed_size(upright_size, geometry)
+    if (height, width) == upright_size:
+        return raw_bytes
+    return min(raw_bytes, round(height * width * _TYPICAL_BYTES_PER_PIXEL))
 
 
 def shrink(stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> StoredImage:
     """The original is kept where it is no larger: a copy would cost more and be worse."""
-    size = needed_size(stored, geometry)
+    size = needed_size(stored.upright_size, geometry)
     if size == stored.upright_size:
         return stored
     image = stored.to_decode(Geometry(resizes=(Resize(*size),), tokens=()))

@@ -1,68 +1,153 @@
-"""Reads a chunk's new images, checks each, and writes them to a shard."""
+"""Reads a chunk's new images, checks each, and writes them to a shard, unless an earlier cache has them."""
 
 import collections
 import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from gpucache._numbers import clamp
 from gpucache.builder.images import fit
+from gpucache.builder.images.catalogue import Catalogue, KnownImage, Lookup, content_key, file_key
 from gpucache.builder.images.check import OUT_OF_MEMORY, UNSUPPORTED, StoredImage, check_image
 from gpucache.builder.job import Job
 from gpucache.builder.overlap import MOST_IN_FLIGHT, Overlapper
 from gpucache.builder.read.chunks import Chunk
 from gpucache.builder.read.media import MISSING, UNREADABLE, ImageFile, unreadable
 from gpucache.decode.host_decoder import HostDecoder
-from gpucache.errors import RowError
+from gpucache.errors import DataError, RowError
+from gpucache.recipes.geometry import Geometry
 from gpucache.sources.storage import Storage
 from gpucache.store.hashes import image_hash
 from gpucache.store.index import IMAGE
 from gpucache.store.manifest import FITTED_BYTES_NOTE, RAW_BYTES_NOTE
-from gpucache.store.parts import Failure, ImageStamp, PartImages
+from gpucache.store.parts import Failure, ImageShard, ImageStamp, PartImages
+from gpucache.store.shard_reader import ShardReader
 from gpucache.store.shard_writer import ShardWriter
+from gpucache.store.table import Entries
 
 _READ_AHEAD_BYTES = 64 << 20
 _FEWEST_IN_FLIGHT = 4
-_SIZE_COLUMNS = ("height", "width", "stored_height", "stored_width", "orientation")
+_SIZE_COLUMNS = ["height", "width", "stored_height", "stored_width", "orientation"]
+_MAY_PASS = (MISSING, UNREADABLE, UNSUPPORTED, OUT_OF_MEMORY)
+
+
+class _Prepared(NamedTuple):
+    upright_size: tuple[int, int]  # of the original
+    raw_bytes: int
+    stored: StoredImage  # with no content if it stays where it is
+    kept: KnownImage | None
 
 
 class ImageWriter:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, catalogue: Catalogue | None) -> None:
         self._job = job
+        self._catalogue = catalogue
         self._storage = Storage(job.storage_options)
         self._overlapper = Overlapper()
 
     def write(self, chunk: Chunk) -> PartImages:
         files = chunk.new_images
-        mean_size = sum(file.size for file in files) // max(1, len(files))
-        in_flight = clamp(_READ_AHEAD_BYTES // max(1, mean_size), _FEWEST_IN_FLIGHT, MOST_IN_FLIGHT)
-        contents = self._overlapper.map(self._read, files, in_flight)
         pixels = self._job.recipe.training.vision.pixels
         shrinker = HostDecoder(pixels.filter) if pixels and self._job.images.store == "fit" else None
-
-        stamps, failures, sizes = [], [], []
+        stamps, failures, written_places = [], [], []
+        entries = np.zeros(len(files), IMAGE)  # a rejected image keeps its number, with a size of 0
+        shards: dict[ImageShard, int] = {}
         notes = collections.Counter[str]()
-        accepted = np.zeros(len(files), bool)
+        noted = collections.defaultdict(list)
         with contextlib.closing(ShardWriter(self._job.out, "images", pack=False)) as shard:
-            for place, (file, content) in enumerate(zip(files, contents, strict=True)):
-                stamps.append(_stamp(file, content))
+            for place, (file, found_hash, found) in enumerate(self._found(files)):
+                stamps.append(ImageStamp(file.locations, file.size, file.version, found_hash, retry=False))
                 try:
-                    original, stored = self._prepare(file, content, shrinker, notes)
+                    image = self._prepare(file, found, shrinker)
                 except RowError as error:
-                    if error.kind in (UNSUPPORTED, OUT_OF_MEMORY):
-                        stamps[-1] = stamps[-1]._replace(retry=True)
+                    stamps[-1] = stamps[-1]._replace(retry=error.kind in _MAY_PASS)
                     failures.append(Failure(chunk.first_image + place, error.kind, error.detail))
                     continue
-                shard.add(stored.content)
-                accepted[place] = True
-                sizes.append((*original.upright_size, stored.height, stored.width, stored.orientation))
+                stored = image.stored
+                if image.kept is None:
+                    shard.add(stored.content)
+                    written_places.append(place)
+                    entries[_SIZE_COLUMNS][place] = (
+                        *image.upright_size,
+                        stored.height,
+                        stored.width,
+                        stored.orientation,
+                    )
+                else:
+                    entries[place] = image.kept.entry[0]
+                    entries["shard"][place] = shards.setdefault(image.kept.shard, len(shards))
+                notes[RAW_BYTES_NOTE] += image.raw_bytes
+                notes[FITTED_BYTES_NOTE] += fit.estimated_bytes(
+                    image.upright_size, image.raw_bytes, self._geometry(image.upright_size)
+                )
+                for note in stored.notes:
+                    notes[note] += 1
+                    noted[note].append(place)
             sealed, written = shard.finish(IMAGE)
 
-        for column, values in zip(_SIZE_COLUMNS, zip(*sizes, strict=True), strict=False):
-            written[column] = values
-        entries = np.zeros(len(files), IMAGE)  # a rejected image keeps its number, with a size of 0
-        entries[accepted] = written
-        return PartImages(stamps=stamps, entries=entries, failures=failures, notes=dict(notes), shard=sealed)
+        if sealed is not None:
+            written["shard"] = len(shards)
+            for column in ("shard", "size", "offset", "checksum"):
+                entries[column][written_places] = written[column]
+            shards[ImageShard(sealed, int(written["size"].sum(dtype=np.int64)))] = len(shards)
+        return PartImages(
+            stamps=stamps,
+            entries=entries,
+            failures=failures,
+            notes=dict(notes),
+            noted=dict(noted),
+            shards=list(shards),
+        )
+
+    def _found(
+        self, files: list[ImageFile]
+    ) -> Iterator[tuple[ImageFile, int | None, bytes | KnownImage | RowError]]:
+        """Each file, its hash, and what is known of it or else its content."""
+        mean_size = sum(file.size for file in files) // max(1, len(files))
+        in_flight = clamp(_READ_AHEAD_BYTES // max(1, mean_size), _FEWEST_IN_FLIGHT, MOST_IN_FLIGHT)
+        with self._catalogue.opened() if self._catalogue else contextlib.nullcontext(Lookup()) as lookup:
+            untouched = [self._untouched(file, lookup) for file in files]
+            unknown = (file for file, known in zip(files, untouched, strict=True) if known is None)
+            contents = self._overlapper.map(self._read, unknown, in_flight)
+            for file, known in zip(files, untouched, strict=True):
+                found = known or next(contents)
+                if isinstance(found, bytes):
+                    found_hash = image_hash(found)
+                    yield file, found_hash, self._usable(lookup.find(content_key(found_hash))) or found
+                else:
+                    yield file, None if known is None else known.hash, found
+
+    def _untouched(self, file: ImageFile, lookup: Lookup) -> KnownImage | None:
+        if file.cached_hash is None:
+            if self._catalogue is None or file.error is not None or not file.version:
+                return None
+            return self._usable(lookup.find(file_key(file.location, file.size, file.version)))
+        known = self._usable(lookup.find(content_key(file.cached_hash)))
+        if known is None:
+            raise DataError(
+                "The source cache was built with --store fit, and its images were shrunk for another model "
+                f"or max_pixels than those of {self._job.model}. Build from the original files, or from a "
+                "cache with --store raw. For a model of the same sizes, pass --store fit."
+            )
+        return known
+
+    def _usable(self, known: KnownImage | None) -> KnownImage | None:
+        """An image that was shrunk serves only where it would be shrunk in just that way."""
+        if known is None:
+            return None
+        upright_size, stored = _sizes_in(known.entry, known.notes)
+        if stored.upright_size == upright_size:
+            return known
+        pixels = self._job.recipe.training.vision.pixels
+        if self._job.images.store != "fit" or not (pixels and self._catalogue):
+            return None
+        with contextlib.suppress(RowError):
+            needed = fit.needed_size(upright_size, self._geometry(upright_size))
+            if needed == stored.upright_size and self._catalogue.filter in (None, pixels.filter):
+                return known
+        return None
 
     def _read(self, file: ImageFile) -> bytes | RowError:
         """Errors are returned, because one would end the map that this runs in."""
@@ -79,36 +164,44 @@ class ImageWriter:
         return RowError("image too large", f"{_name(file)} is over {most:,} bytes; raise --max-image-bytes")
 
     def _prepare(
-        self,
-        file: ImageFile,
-        content: bytes | RowError,
-        shrinker: HostDecoder | None,
-        notes: collections.Counter[str],
-    ) -> tuple[StoredImage, StoredImage]:
-        """The image at its own size, and as it is to be stored."""
-        if isinstance(content, RowError):
-            raise content
+        self, file: ImageFile, found: bytes | KnownImage | RowError, shrinker: HostDecoder | None
+    ) -> _Prepared:
+        if isinstance(found, RowError):
+            raise found
         try:
-            original = check_image(content, self._job.images)
-            geometry = self._job.recipe.training.geometry(*original.upright_size)
+            if isinstance(found, bytes):
+                stored = check_image(found, self._job.images)
+                image = _Prepared(stored.upright_size, len(stored.content), stored, kept=None)
+            else:
+                upright_size, stored = _sizes_in(found.entry, found.notes)
+                image = _Prepared(upright_size, int(found.entry["size"][0]), stored, kept=found)
+            geometry = self._geometry(image.upright_size)
         except RowError as error:
             has_remedy = ";" in error.detail
             remedy = "" if has_remedy else "; replace the image or remove the row"
             raise RowError(error.kind, f"{_name(file)}: {error.detail}{remedy}") from None
-        stored = original if shrinker is None else fit.shrink(original, geometry, shrinker)
-        notes[RAW_BYTES_NOTE] += len(original.content)
-        notes[FITTED_BYTES_NOTE] += fit.estimated_bytes(original, geometry)
-        for note in stored.notes:
-            notes[note] += 1
-        return original, stored
+        if shrinker is None or fit.needed_size(image.upright_size, geometry) == stored.upright_size:
+            return image
+        if image.kept is not None:
+            stored = stored._replace(content=self._content_of(image.kept))
+        shrunk = fit.shrink(stored, geometry, shrinker)
+        return image if shrunk is stored else image._replace(stored=shrunk, kept=None)
+
+    def _content_of(self, known: KnownImage) -> bytes:
+        entry = known.entry.copy()
+        entry["shard"] = 0
+        (content,) = ShardReader(self._job.out, [known.shard.file]).read(entry)
+        return content.tobytes()
+
+    def _geometry(self, upright_size: tuple[int, int]) -> Geometry:
+        return self._job.recipe.training.geometry(*upright_size)
 
 
-def _stamp(file: ImageFile, content: bytes | RowError) -> ImageStamp:
-    if isinstance(content, RowError):
-        retry = content.kind in (MISSING, UNREADABLE)
-        return ImageStamp(file.locations, file.size, file.version, hash=None, retry=retry)
-    return ImageStamp(file.locations, file.size, file.version, hash=image_hash(content), retry=False)
+def _sizes_in(entry: Entries, notes: tuple[str, ...]) -> tuple[tuple[int, int], StoredImage]:
+    """The original's upright size, and the stored image without its content."""
+    ((*_, height, width, stored_height, stored_width, orientation),) = entry.tolist()
+    return (height, width), StoredImage(b"", stored_height, stored_width, orientation, notes)
 
 
 def _name(file: ImageFile) -> str:
-    return file.location or "the embedded image"
+    return file.location or ("the embedded image" if file.cached_hash is None else "the cached image")

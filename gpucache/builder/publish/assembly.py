@@ -42,7 +42,7 @@ class Assembly:
         self._last_rejected: object = None
         self.parts = list(parts)
         self.tables: dict[str, File] = {}
-        self.image_shards: list[File] = []
+        self.image_shards: dict[File, int] = {}  # with their numbers
         self.record_shards: list[File] = []
         self.accepted_rows = self.images = self.tokens = 0
         self.token_ids: set[int] = set()
@@ -82,10 +82,11 @@ class Assembly:
     def _add_images(self, part: Part, writer: TableWriter) -> None:
         images = part.images
         entries = images.entries.copy()
-        entries["shard"] = len(self.image_shards)
+        numbers = [
+            self.image_shards.setdefault(shard.file, len(self.image_shards)) for shard in images.shards
+        ]
+        entries["shard"] = np.array(numbers or [0])[entries["shard"]]
         writer.append(entries)
-        if images.shard is not None:
-            self.image_shards.append(images.shard)
         self.images += len(entries) - len(images.failures)
         hashes = np.array([stamp.hash or 0 for stamp in images.stamps], "<u8")
         self._images_hash.update(hashes.tobytes())

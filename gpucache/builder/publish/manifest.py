@@ -66,7 +66,7 @@ def make_manifest(
         tables=assembly.tables,
         vocabulary=write_vocabulary(job.out, spellings(job.recipe.encoder.processor, assembly.token_ids)),
         record_shards=assembly.record_shards,
-        image_shards=assembly.image_shards,
+        image_shards=list(assembly.image_shards),
         parts=assembly.parts,
     )
 

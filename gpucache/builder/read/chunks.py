@@ -105,7 +105,7 @@ class Chunker:
             row.source.notes[f"rows whose {name!r} is too large to keep as a column"] += 1
 
         last = chunk.origins[-1] if chunk.origins else None
-        if last and row.number == last.first_row + last.rows:
+        if last and last.source == row.source.name and row.number == last.first_row + last.rows:
             chunk.origins[-1] = Origin(last.source, last.first_row, last.rows + 1)
         else:
             chunk.origins.append(Origin(row.source.name, first_row=row.number, rows=1))

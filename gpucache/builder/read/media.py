@@ -11,6 +11,7 @@ from typing import NamedTuple
 import xxhash
 
 from gpucache.builder.job import Job
+from gpucache.builder.read.cache_rows import CachedImage
 from gpucache.errors import RowError
 from gpucache.sources.example import ImageRef
 from gpucache.sources.storage import Stat, Storage, is_url, local_stat
@@ -26,6 +27,7 @@ class ImageFile(NamedTuple):
     version: str = ""
     content: bytes | None = None
     error: RowError | None = None
+    cached_hash: int | None = None  # if it is another cache's, which has no location and no content here
     missed: tuple[str, ...] = ()  # the places that were tried before it was found
     is_linked: bool = False  # its location is not the file's own path
     used_working_folder: bool = False
@@ -48,6 +50,8 @@ class MediaFinder:
     def find(self, reference: ImageRef, base: str) -> ImageFile:
         if isinstance(reference, bytes):
             return ImageFile(xxhash.xxh3_128_digest(reference), (), len(reference), content=reference)
+        if isinstance(reference, CachedImage):
+            return ImageFile(_key(f"\0{base} {reference}"), (), reference.size, cached_hash=reference.hash)
         reference = reference.removeprefix("file://")
         if is_url(reference) and not self._allow_urls:
             error = RowError(MISSING, f"{reference[:200]} is a URL; pass --allow-urls to fetch it")

@@ -4,6 +4,7 @@ Resuming a killed build, appending to a cache and finding that a row has changed
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from gpucache.builder.job import Job
@@ -17,6 +18,7 @@ from gpucache.store.files import File, open_checked, seal
 from gpucache.store.hashes import ROW_HASH_BYTES, columns_hash, image_hash
 from gpucache.store.manifest import FORMAT_VERSION, Manifest
 from gpucache.store.parts import ImageStamp, Part, origin_of, parts_by_first_row, read_part, write_part
+from gpucache.store.verify import is_whole
 
 _HASHED_AT_ONCE = 16
 
@@ -42,6 +44,7 @@ class EarlierWork:
         self._names = parts_by_first_row(job.out) if resume else {}
         self._storage = Storage(job.storage_options)
         self._overlapper = Overlapper()
+        self._is_whole = functools.cache(functools.partial(is_whole, job.out))
 
     def load_candidates(self, first_row: int) -> list[Candidate]:
         """The parts that begin at this row, the published one first. Cut the chunk to the first's size."""
@@ -95,7 +98,8 @@ class EarlierWork:
                 open_checked(self._job.out, shard).close()
         except CacheError:  # a kill may have cut it short
             return None
-        return part
+        # Overwriting is also the cure for damage, and this part may take images from a damaged shard.
+        return part if not self._job.overwrite or all(map(self._is_whole, part.shards())) else None
 
     def _compare(self, part: Part, chunk: Chunk) -> list[ImageStamp] | None:
         """Fresh stamps if the part holds, and None if the chunk only needs doing again."""

@@ -111,7 +111,7 @@ def _load_images(job: Job, chunk: Chunk, image_numbers: list[int]) -> list[Store
         if number < chunk.first_image:
             return None
         file = chunk.new_images[number - chunk.first_image]
-        if file.error or file.size > job.images.max_image_bytes:
+        if file.error or file.cached_hash is not None or file.size > job.images.max_image_bytes:
             return None
         try:
             content = file.content or Storage(job.storage_options).read(file.location, file.size)

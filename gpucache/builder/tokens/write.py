@@ -37,7 +37,9 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
             for tokens, turns in records:
                 ids = np.asarray(tokens.ids)
                 text = RecordText(source, number, tokens.prompt)
-                shard.add(pack_record(ids, text, turns, example.details(), chunk.columns[row]))
+                shard.add(
+                    pack_record(ids, text, turns, example.details(with_any_field=True), chunk.columns[row])
+                )
                 oddities.count_in_labels(tokens, ids, notes)
                 columns.add(tokens, chunk.image_numbers[row])
                 sample_rows.append(row)

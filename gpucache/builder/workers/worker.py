@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from gpucache.builder.images.catalogue import Catalogue
 from gpucache.builder.images.write import ImageWriter
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
@@ -20,10 +21,10 @@ from gpucache.store.parts import Part, write_part
 class Worker:
     """Turns one chunk into a shard of images, a shard of records and a part. Returns the part's file."""
 
-    def __init__(self, job: Job, provenance: str) -> None:
+    def __init__(self, job: Job, provenance: str, catalogue: Catalogue | None) -> None:
         self._job = job
         self._provenance = provenance
-        self._images = ImageWriter(job)
+        self._images = ImageWriter(job, catalogue)
         self._oddities = Oddities(job.recipe.encoder)
 
     def __call__(self, chunk: Chunk) -> File:

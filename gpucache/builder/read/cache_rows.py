@@ -1,0 +1,112 @@
+"""A cache as a source. Its records hold their whole examples, so no file that it was built from is needed."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gpucache.errors import DataError, OptionError
+from gpucache.recipes.registry import describe_name
+from gpucache.sources.example import Example, Turn, with_details
+from gpucache.sources.reader import ReadRow
+from gpucache.sources.source import ReadOptions, Source
+from gpucache.store.cache import Cache
+from gpucache.store.index import scan
+from gpucache.store.manifest import MANIFEST, MARKER, read_manifest
+from gpucache.store.parts import read_part
+from gpucache.store.records import record_columns, record_example, record_text
+
+_RECORDS_AT_ONCE = 256
+_SCHEMA_OF_RECIPE = {"text": "text", "visualglm": "visualglm", "seq2seq": "pair"}
+
+
+class CachedImage(str):
+    """Names an image of a cache by its number there, the hash of its original, and its stored size."""
+
+    __slots__ = ()
+
+    @property
+    def hash(self) -> int:
+        return int(self.split()[1])
+
+    @property
+    def size(self) -> int:
+        return int(self.split()[2])
+
+
+def is_cache(location: object) -> bool:
+    if not isinstance(location, str | os.PathLike):
+        return False
+    folder = Path(location).expanduser()
+    if (folder / MARKER).exists():
+        return True
+    # One that was copied without its hidden files.
+    return (folder / MANIFEST).is_file() and any(folder.glob("samples-*.index"))
+
+
+class CacheSource(Source):
+    def __init__(self, name: str, options: ReadOptions) -> None:
+        folder = Path(name).expanduser().absolute()
+        self.cache = Cache(folder, read_manifest(folder))
+        manifest = self.cache.manifest
+        if any(options.naming):
+            raise OptionError(
+                f"{name} is a cache, whose rows have been read. Leave out the options on columns."
+            )
+        if describe_name(manifest.recipe)[0] == "llamafactory":
+            raise DataError(
+                f"{name} holds LLaMA-Factory's own reading of its rows. Build from their files instead."
+            )
+        stamp = " ".join([manifest.identity, *(shard.checksum for shard in manifest.record_shards)])
+        super().__init__(name, str(folder), options, size=manifest.samples, stamp=stamp)
+        self._origins: dict[str, Source] = {}
+
+    def read(self) -> Iterator[ReadRow]:
+        """Each example under the name and the number of the row that it first came from."""
+        for done, row in enumerate(_joined_pieces(self._records()), 1):
+            self.progress = min(1.0, done / self.size)
+            yield row
+
+    def _records(self) -> Iterator[ReadRow]:
+        cache, hashes = self.cache, self._image_hashes()
+        usual_schema = _SCHEMA_OF_RECIPE.get(cache.manifest.recipe, "messages")
+        for many in scan(len(cache.index)):
+            for start in range(0, len(many), _RECORDS_AT_ONCE):
+                view = cache.index.view(many[start : start + _RECORDS_AT_ONCE])
+                numbers = view.slots["image"]
+                facts = zip(
+                    numbers.tolist(), hashes[numbers].tolist(), view.images["size"].tolist(), strict=True
+                )
+                images = (CachedImage(" ".join(map(str, of_image))) for of_image in facts)
+                records = cache.records.read(view.samples)
+                for record, count in zip(records, view.samples["slots"].tolist(), strict=True):
+                    stored, origin = record_example(record), record_text(record)
+                    turns = tuple(Turn(role, tuple(parts)) for role, parts in stored.turns)
+                    schema = "text" if turns[0].role == "text" else usual_schema
+                    example = Example(turns, tuple(itertools.islice(images, count)), schema)
+                    example = with_details(example, stored.details)
+                    yield ReadRow(self._origin(origin.source), origin.row, example, record_columns(record))
+
+    def _image_hashes(self) -> np.ndarray[tuple[int], np.dtype[np.uint64]]:
+        parts = (read_part(self.cache.folder, file.name) for file in self.cache.manifest.parts)
+        return np.fromiter((stamp.hash or 0 for part in parts for stamp in part.images.stamps), np.uint64)
+
+    def _origin(self, name: str) -> Source:
+        if name not in self._origins:
+            origin = self._origins[name] = Source(name, self.base, self.options, size=0, stamp=None)
+            origin.notes = self.notes
+        return self._origins[name]
+
+
+def _joined_pieces(rows: Iterator[ReadRow]) -> Iterator[ReadRow]:
+    """A long document is stored in several records."""
+    for _, group in itertools.groupby(rows, lambda row: (row.source, row.number)):
+        of_row = list(group)
+        examples: Sequence[Example] = [row.example for row in of_row if isinstance(row.example, Example)]
+        if len(examples) == 1 or examples[0].schema != "text":
+            yield from of_row
+        else:
+            whole = Turn("text", ("".join(example.turns[0].text for example in examples),))
+            yield of_row[0]._replace(example=Example((whole,), (), "text"))
