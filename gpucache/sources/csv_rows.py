@@ -9,7 +9,7 @@ from gpucache.errors import DataError, RowError
 from gpucache.sources.file_source import FileSource
 from gpucache.sources.keys import is_field, looks_like_row
 from gpucache.sources.names import normalise
-from gpucache.sources.source import Row
+from gpucache.sources.source import ReadOptions, Row, has_more_bytes
 from gpucache.sources.values import listed
 
 _SEPARATORS = ",\t;|"
@@ -25,8 +25,8 @@ class _Header(NamedTuple):
 
 class CsvSource(FileSource):
     def rows(self) -> Iterator[Row]:
-        # The limit is the whole process's, so it is only ever raised; `lines` enforces ours.
-        csv.field_size_limit(max(csv.field_size_limit(), self.options.max_row_bytes))
+        # The limit is the whole process's, so it is only ever raised.
+        csv.field_size_limit(max(csv.field_size_limit(), self._most_held))
         with self.text() as text:
             lines = self._whole_lines(text)
             top = list(itertools.islice(lines, _TITLE_LINES))
@@ -57,8 +57,15 @@ class CsvSource(FileSource):
                     yield RowError("broken CSV", f"line {line}: {error}; {remedy}")
                     continue
                 is_header_again = [cell.strip("\ufeff ") for cell in cells] == header  # as in joined files
-                if any(map(str.strip, cells)) and not is_header_again:
+                if has_more_bytes(separator.join(cells), self.options.max_row_bytes):
+                    yield self.options.row_too_long()
+                elif any(map(str.strip, cells)) and not is_header_again:
                     yield _as_row(header, cells, line)
+
+    @property
+    def _most_held(self) -> int:
+        """Only parsing finds where a row ends, so one that is too long even for that stops the build."""
+        return 2 * max(self.options.max_row_bytes, ReadOptions.max_row_bytes)
 
     def restored(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         """A cell can only spell a list. It is taken for one where a list of texts is usual."""
@@ -71,7 +78,7 @@ class CsvSource(FileSource):
         return {**row, **lists} if lists else row
 
     def _whole_lines(self, text: TextIO) -> Iterator[str]:
-        for number, line in enumerate(self.lines(text), 1):
+        for number, line in enumerate(self.lines(text, self._most_held), 1):
             if isinstance(line, RowError):
                 raise DataError(f"{self.name}, line {number}: {line}.")
             yield line

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TextIO
 
 from gpucache.errors import DataError, RowError
-from gpucache.sources.source import ReadOptions, Source
+from gpucache.sources.source import ReadOptions, Source, has_more_bytes
 from gpucache.sources.storage import Storage, is_url
 
 _HEAD_BYTES = 1 << 18
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\x00": lzma.open,
 }
 _BYTE_ORDER_MARKS = {
@@ -68,12 +68,14 @@ class FileSource(Source):
         except UnicodeError as error:
             raise DataError(f"{self.name} is not {encoding} text ({error}). Give its --encoding.") from None
 
-    def lines(self, stream: TextIO) -> Iterator[str | RowError]:
-        """Each line, or an error in place of one that is too long to hold."""
-        most = self.options.max_row_bytes
+    def lines(self, stream: TextIO, most: int | None = None) -> Iterator[str | RowError]:
+        """Each line, or an error in place of one that has more bytes than a row may, or than `most`."""
+        most = most or self.options.max_row_bytes
         while line := stream.readline(most + 1):
             if len(line) <= most or line.endswith("\n"):
-                yield line
+                yield (
+                    self.options.row_too_long() if has_more_bytes(line, most + line.endswith("\n")) else line
+                )
                 continue
             while (rest := stream.readline(1 << 20)) and not rest.endswith("\n"):
                 pass

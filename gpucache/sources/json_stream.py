@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from gpucache.errors import DataError, RowError
-from gpucache.sources.source import ReadOptions
+from gpucache.sources.json_skip import ValueEnd
+from gpucache.sources.source import ReadOptions, has_more_bytes
 
 
 class JsonNumber(str):
@@ -24,7 +25,7 @@ DECODER = json.JSONDecoder(
 )
 
 _SPACE = re.compile(r"[\s\ufeff]*")
-_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')  # or what is left of one, so that none is scanned twice
 _BRACKET = re.compile(r"[][{}]")
 _READ_CHARS = 1 << 18
 
@@ -81,11 +82,11 @@ class JsonStream:
             try:
                 value, end = DECODER.raw_decode(self._buffer, self._at)
             except RecursionError:
-                raise self.fault(str(too_deep(self._options))) from None
+                return self._skipped(too_deep(self._options))
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
                 if cut_off and held > self._options.max_row_bytes:
-                    raise self.fault(str(self._options.row_too_long())) from None
+                    return self._skipped(self._options.row_too_long())
                 position = error.pos
                 # The buffer doubles, so that a long row is parsed only a few times, but stays near the limit.
                 wanted = max(_READ_CHARS, min(held, self._options.max_row_bytes - held))
@@ -97,9 +98,22 @@ class JsonStream:
                 break
         text = self._buffer[self._at : end]
         self._at = end
-        if len(text) > self._options.max_row_bytes:
+        if has_more_bytes(text, self._options.max_row_bytes):
             return self._options.row_too_long()
         return too_deep(self._options) if exceeds_depth(text, self._options.max_json_depth) else value
+
+    def _skipped(self, reason: RowError) -> RowError:
+        """Passes over the next value, however large."""
+        never_ends = self.fault(f"{reason}. It also does not end")
+        end_finder = ValueEnd()
+        while True:
+            piece = self._buffer[self._at : self._at + _READ_CHARS]
+            end = end_finder.find(piece) if piece else None
+            self._at += len(piece) if end is None else end
+            if end is not None:
+                return reason
+            if not piece and not self._refill(_READ_CHARS):
+                raise never_ends
 
     def elements(self) -> Iterator[Any]:
         self.expect("[")

@@ -45,6 +45,11 @@ class ReadOptions:
         return RowError("row too long", f"it is over {self.max_row_bytes:,} bytes; raise --max-row-bytes")
 
 
+def has_more_bytes(text: str, most: int) -> bool:
+    """In UTF-8, where a character has at most four."""
+    return 4 * len(text) > most and len(text.encode("utf-8", "replace")) > most
+
+
 class Source:
     """Subclasses implement `rows`, and keep `progress` up to date if they can."""
 
@@ -58,6 +63,7 @@ class Source:
         self.repeatable = True  # whether earlier work on it may be reused
         self.ignored = collections.Counter[str]()  # how many rows had each key that no field reads
         self.notes = collections.Counter[str]()  # counts for the build's summary
+        self.own_error: BaseException | None = None  # what the user's code has raised, to be passed on
         self.remarks: list[str] = []  # for the summary too, on how it was found
 
     def rows(self) -> Iterator[Row]:

@@ -5,12 +5,15 @@ import glob
 import os
 import re
 import stat
+import string
 import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, NamedTuple, TypeVar
+from urllib.parse import quote
 
 from gpucache.errors import OptionError
+from gpucache.sources.remote_options import options_for
 from gpucache.sources.zips import find_member
 
 T = TypeVar("T")
@@ -53,16 +56,17 @@ class Storage:
             except NotADirectoryError:
                 member = find_member(location).info
                 return Stat(member.file_size, f"crc {member.CRC}", "file")
-        info = self._remote(location, lambda system: system.info(location))
+        info = self._remote(location, lambda system: system.info(_as_sent(location)))
         version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
         return Stat(info.get("size") or 0, version, info.get("type", "file"))
 
     def open(self, location: str, *, seekable: bool = False) -> BinaryIO:
         if not is_url(location):
             return open(location, "rb")
+        url = _as_sent(location)
         # Plain HTTP servers may not serve ranges, so they are read as one stream.
         block_size = 0 if location.startswith("http") and not seekable else 8 << 20
-        return self._remote(location, lambda system: system.open(location, "rb", block_size=block_size))  # type: ignore[no-any-return]
+        return self._remote(location, lambda system: system.open(url, "rb", block_size=block_size))  # type: ignore[no-any-return]
 
     def read(self, location: str, most: int) -> bytes:
         """The file's content, or more than `most` bytes of it if it is longer."""
@@ -77,7 +81,7 @@ class Storage:
             if not location.startswith("http"):
                 return bytes(system.cat_file(location))
             content = bytearray()  # a web server may not have told its size
-            with system.open(location, "rb", block_size=0, size=most) as stream:
+            with system.open(_as_sent(location), "rb", block_size=0, size=most) as stream:
                 while len(content) <= most and (block := stream.read(1 << 20)):
                     content += block
             return bytes(content)
@@ -109,7 +113,7 @@ class Storage:
         import fsspec
 
         try:
-            return fsspec.filesystem(protocol, **{**_time_outs(protocol), **self._options})
+            return fsspec.filesystem(protocol, **options_for(protocol, self._options, TIMEOUT_SECONDS))
         except (ImportError, ValueError) as error:
             raise OptionError(
                 f"{protocol}:// cannot be read: {error}. The extra `remote` installs S3 and HTTP support."
@@ -134,12 +138,6 @@ def _is_absence(error: Exception) -> bool:
     return isinstance(error, FileNotFoundError)
 
 
-def _time_outs(protocol: str) -> dict[str, Any]:
-    if protocol in ("s3", "s3a"):
-        return {"config_kwargs": {"connect_timeout": TIMEOUT_SECONDS, "read_timeout": TIMEOUT_SECONDS}}
-    if protocol in ("http", "https"):
-        import aiohttp
-
-        timeout = aiohttp.ClientTimeout(sock_connect=TIMEOUT_SECONDS, sock_read=TIMEOUT_SECONDS)
-        return {"client_kwargs": {"timeout": timeout}}
-    return {}
+def _as_sent(location: str) -> str:
+    """Quotes only what a web address cannot hold, such as a space."""
+    return quote(location, safe=string.punctuation) if location.startswith("http") else location

@@ -50,6 +50,16 @@ def test_a_manifests_urls_are_not_fetched_without_the_option(tmp_path, web):
     assert contents(build(tmp_path, rows, allow_urls=True))[1][2] == [(tmp_path / "1.jpg").read_bytes()]
 
 
+def test_a_url_is_sent_as_it_is_spelled_and_without_the_options_of_s3(tmp_path, web):
+    address, requests = web
+    (row,) = visualglm_rows(tmp_path, 1)
+    (tmp_path / "0.jpg").rename(tmp_path / "a 猫.jpg")
+    for_s3 = {"key": "dummy", "endpoint_url": address, "client_kwargs": {"region_name": "nowhere"}}
+    rows = [{**row, "img": f"{address}/a 猫.jpg?signature=a%2Fb%3D"}]
+    assert len(contents(build(tmp_path, rows, allow_urls=True, storage_options=for_s3))) == 1
+    assert set(requests) == {"/a%20%E7%8C%AB.jpg?signature=a%2Fb%3D"}
+
+
 def test_a_manifest_and_its_images_over_http(tmp_path, web):
     local = build(tmp_path, visualglm_rows(tmp_path, 5), out="local")
     assert contents(build(tmp_path, f"{web[0]}/train.jsonl", workers=2)) == contents(local)

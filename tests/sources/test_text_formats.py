@@ -1,5 +1,6 @@
 """JSON, JSON Lines and CSV, as people save them and as they break."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -238,3 +239,33 @@ def test_limits_can_be_raised(tmp_path):
         True,
     ]
     assert read(tmp_path / "a.jsonl", nested * 2, max_json_depth=151) == [("[[[[",)] * 2
+
+
+@pytest.mark.parametrize("level", [1, 5, 9])
+def test_bzip2_is_read_at_any_level(tmp_path, level):
+    assert read(tmp_path / "a.jsonl.bz2", bz2.compress(b'{"text": "a"}\n' * 2, level)) == [("a",)] * 2
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv"])
+@pytest.mark.parametrize("long", ["猫" * 40, 'x"]}\\\n' * 200], ids=["in bytes", "by far"])
+def test_a_row_past_the_limit_is_rejected_alone_in_every_container(tmp_path, monkeypatch, name, long):
+    monkeypatch.setattr("gpucache.sources.json_stream._READ_CHARS", 17)
+    rows = [{"text": text} for text in ("a", long, "b")]
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    cells = ["text", "a", '"' + long.replace('"', '""') + '"', "b"]
+    text = {"a.json": f"[{','.join(lines)}]", "a.jsonl": "\n".join(lines), "a.csv": "\n".join(cells)}[name]
+    first, second, third = read(tmp_path / name, text, max_row_bytes=100)
+    assert (first, third) == (("a",), ("b",))
+    assert "--max-row-bytes" in second
+
+
+def test_a_row_too_deep_for_the_parser_is_rejected_alone_in_an_array(tmp_path):
+    deep = '{"text": "]", "x": ' + "[" * 100_000 + "]" * 100_000 + "}"
+    _, second, third = read(tmp_path / "a.json", f'[{{"text": "a"}}, {deep}, {{"text": "b"}}]')
+    assert "--max-json-depth" in second
+    assert third == ("b",)
+
+
+def test_a_row_that_is_cut_off_inside_json_text_is_broken_and_not_deep(tmp_path):
+    cut = json.dumps({"prompt": "p", "response": json.dumps([{"k": ["v"]}] * 20_000)})[:-9]
+    assert "broken JSON" in read(tmp_path / "a.jsonl", '{"text": "a"}\n' + cut)[1]
