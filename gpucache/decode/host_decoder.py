@@ -13,13 +13,14 @@ import simplejpeg
 from gpucache._numbers import Bytes, ceil_div
 from gpucache.decode.jobs import ACROSS, EncodedImage, Pass, passes
 from gpucache.decode.pictures import is_jpeg, open_stored
-from gpucache.decode.resizers import Box, Resizer, fastest_resizer
+from gpucache.decode.resizers import PILLOW_FILTERS, Box, Resizer, fastest_resizer
 from gpucache.recipes.geometry import Filter
 
 # JPEG's own reduction is nearly a box filter: harmless while the real filter has this much left to do.
 _LEAST_OVERSAMPLING = 3
 _BOX_STEPS = 65536  # to a pixel; a power of two, so that a box cannot pass the edge by a rounding error
 _WHOLE = (1.0, 1.0)
+_GIANT_PIXELS = 32_000_000
 
 
 class _Decoded(NamedTuple):
@@ -48,6 +49,7 @@ class HostDecoder:
 
     def __init__(self, filter: Filter) -> None:
         self._workspace = _Workspace(fastest_resizer(), filter)
+        self._pillow_filter = PILLOW_FILTERS[filter]
 
     def decode(self, image: EncodedImage, views: list[Bytes]) -> None:
         """Fill `views`, which are (height, width, 4) arrays of the sizes `image.view_sizes()`."""
@@ -56,11 +58,27 @@ class HostDecoder:
         if len(resizes) == 1 and not any(_changes(one_pass, stored_size) for one_pass in resizes[0]):
             _decode_whole(image, views[0])
             return
-        picture, extent = self._decode_reduced(image, resizes[0])
         unseen: list[Bytes | None] = [None] * (len(resizes) - len(views))
-        for resize, view in zip(resizes, unseen + views, strict=True):
+        steps = list(zip(resizes, unseen + views, strict=True))
+        if image.height * image.width > _GIANT_PIXELS and not is_jpeg(image.data):
+            first_resize, first_view = steps.pop(0)
+            picture, extent = self._resized_by_pillow(image, first_resize), _WHOLE
+            if first_view is not None:
+                first_view[:] = picture
+        else:
+            picture, extent = self._decode_reduced(image, resizes[0])
+        for resize, view in steps:
             picture = self._resize(picture, extent, resize, view)
             extent = _WHOLE
+
+    def _resized_by_pillow(self, image: EncodedImage, resize: tuple[Pass, Pass]) -> Bytes:
+        """From Pillow's own copy. Getting a PNG into a buffer of ours would take three more."""
+        picture = open_stored(image.data)
+        for one_pass in resize:
+            width, height = picture.size
+            size = (one_pass.size, height) if one_pass.axis == ACROSS else (width, one_pass.size)
+            picture = picture.resize(size, self._pillow_filter, _box(one_pass, 1.0, height, width))
+        return np.array(picture.convert("RGBX"))
 
     def _decode_reduced(self, image: EncodedImage, first_resize: tuple[Pass, Pass]) -> _Decoded:
         """At an eighth, a quarter or half of the size where that does no harm, and otherwise whole."""
