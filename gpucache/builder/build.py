@@ -23,7 +23,14 @@ from gpucache.recipes import own
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.compose import RECIPE_CHOICES, default_recipe, make_recipe
 from gpucache.recipes.composed import BuildRecipe
-from gpucache.recipes.processors import is_name, load_processor, model_config, tokenizer_of, with_overrides
+from gpucache.recipes.processors import (
+    context_length,
+    is_name,
+    load_processor,
+    model_config,
+    tokenizer_of,
+    with_overrides,
+)
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.registry import BYTES_MODEL, is_built_in
 from gpucache.sources.discover import Data, open_sources
@@ -119,10 +126,11 @@ def build_cache(
     overrides = as_json(dict(processor_options or {}))
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
+    config: Mapping[str, Any] = {}
     if isinstance(recipe, Recipe):
         chosen = own.for_building(_own_recipe(recipe, model, overrides, chat))
     else:
-        chosen = _built_in_recipe(recipe, model, schema, overrides, chat, trust_remote_code)
+        chosen, config = _built_in_recipe(recipe, model, schema, overrides, chat, trust_remote_code)
     vision = chosen.training.vision
     if store == "fit" and vision.pixels is None:
         reason = "takes no images" if vision.knows_lengths else "runs its stock processor at load time"
@@ -139,6 +147,7 @@ def build_cache(
         workers=workers,
         ray_address=ray_address,
         max_rejected=max_rejected,
+        context_length=context_length(chosen.encoder.processor, config),
         overwrite=overwrite,
         quiet=quiet,
     )
@@ -184,7 +193,8 @@ def _built_in_recipe(
     overrides: Mapping[str, Any],
     chat: ChatOptions,
     trust_remote_code: bool,
-) -> BuildRecipe:
+) -> tuple[BuildRecipe, Mapping[str, Any]]:
+    """And the model's configuration."""
     if model is None:
         raise OptionError(
             "model is needed: a hub name, a folder, 'bytes', or a processor or tokenizer object"
@@ -196,8 +206,8 @@ def _built_in_recipe(
     choice = choice or default_recipe(processor, config, schema)
     if model == BYTES_MODEL and overrides.keys() == {"max_pixels"}:  # it has a vision, but no image processor
         recipe = make_recipe(choice, processor, chat)
-        return BuildRecipe(recipe.encoder, recipe.training.limited(overrides))
-    return make_recipe(choice, with_overrides(processor, overrides), chat, config.get("model_type"))
+        return BuildRecipe(recipe.encoder, recipe.training.limited(overrides)), config
+    return make_recipe(choice, with_overrides(processor, overrides), chat, config.get("model_type")), config
 
 
 def _own_recipe(recipe: Recipe, model: Any, overrides: Mapping[str, Any], chat: ChatOptions) -> Recipe:

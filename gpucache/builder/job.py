@@ -44,6 +44,7 @@ class Job:
     workers: int | None = None
     ray_address: str | None = None
     max_rejected: float = 0.05
+    context_length: int | None = None
     overwrite: bool = False
     quiet: bool = False
 

@@ -4,6 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from gpucache.errors import OptionError, require_integers
 from gpucache.loading.batch import Batch
 from gpucache.loading.dataset import CachedDataset, give_processor
 from gpucache.loading.decoding import Decoding, Pending
-from gpucache.loading.prefetch import Prefetcher
+from gpucache.loading.prefetch import Prefetcher, ended
 from gpucache.loading.ranks import resolve_ranks
 from gpucache.loading.reading import Reader
 from gpucache.loading.stats import Waits
@@ -145,15 +146,17 @@ class GpuCachedLoader:
             is_first = True
             for pending, after in prefetcher:
                 read = time.perf_counter()
-                batch = pending.result()
+                batch = _result_of(pending)
                 delivered = time.perf_counter()
                 self._position = after
                 self._waits.add(read=read - asked, decode=delivered - read, first=is_first)
                 yield batch
                 del batch, pending  # so that its memory can serve the batch after the next
                 if prefetcher.closed:
+                    raise ended()
+                if prefetcher.is_forked:
                     raise OptionError(
-                        "This pass was ended by a newer one, by set_epoch, load_state_dict or close."
+                        "A pass cannot go on in a forked process. Iterate over the loader anew there."
                     )
                 asked = time.perf_counter()
                 is_first = False
@@ -198,15 +201,22 @@ class GpuCachedLoader:
         self.close()
 
     def _end_pass(self) -> None:
-        if self._prefetcher is not None:
-            self._prefetcher.close()
-            self._prefetcher = None
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher is not None:
+            prefetcher.close()
             self._decoding.threads.shutdown()
 
     def _prepare(self, position: Position) -> Iterator[tuple[Pending, Position]]:
         """Runs on the prefetcher's thread."""
         for collated in self._reader.read_from(position):
             yield self._decoding.start(collated.batch), collated.after
+
+
+def _result_of(pending: Pending) -> Batch:
+    try:
+        return pending.result()
+    except CancelledError:  # by another thread
+        raise ended() from None
 
 
 def _open_dataset(cache: str | os.PathLike[str] | CachedDataset, **options: Any) -> CachedDataset:

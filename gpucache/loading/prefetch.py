@@ -7,7 +7,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
+from gpucache.errors import OptionError
+
 T = TypeVar("T")
+
+
+def ended() -> OptionError:
+    return OptionError("This pass was ended by a newer one, by set_epoch, load_state_dict or close.")
 
 
 class Prefetcher(Generic[T]):
@@ -16,6 +22,7 @@ class Prefetcher(Generic[T]):
     def __init__(self, items: Iterator[T], depth: int, prepare_thread: Callable[[], None]) -> None:
         self._ready: queue.SimpleQueue[T | BaseException] = queue.SimpleQueue()
         self._room = threading.Semaphore(depth)
+        self._ended = ended()
         self.closed = False
         self._process = os.getpid()
         # A daemon, or an abandoned loop would block exit; joined at exit, or it could die inside torch.
@@ -24,6 +31,11 @@ class Prefetcher(Generic[T]):
         )
         atexit.register(self.close)
         self._thread.start()
+
+    @property
+    def is_forked(self) -> bool:
+        """Then its thread is not in this process."""
+        return self._process != os.getpid()
 
     def __iter__(self) -> "Prefetcher[T]":
         return self
@@ -40,10 +52,13 @@ class Prefetcher(Generic[T]):
             return
         self.closed = True
         atexit.unregister(self.close)
-        if self._process == os.getpid() and threading.current_thread() is not self._thread:
+        if not self.is_forked and threading.current_thread() is not self._thread:
             self._room.release()
             self._thread.join()
-        self._ready = queue.SimpleQueue()  # frees the batches that nobody took
+        # This frees the batches that nobody took, and wakes a consumer that waits on another thread.
+        waited_on, self._ready = self._ready, queue.SimpleQueue()
+        for each in (waited_on, self._ready):
+            each.put(self._ended)
 
     def _produce(self, items: Iterator[T], prepare_thread: Callable[[], None]) -> None:
         try:

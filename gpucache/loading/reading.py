@@ -9,6 +9,7 @@ import numpy as np
 from gpucache._numbers import clamp
 from gpucache.errors import OptionError
 from gpucache.loading.collation import Collation
+from gpucache.loading.lengths import LengthWarning
 from gpucache.loading.samples.protocol import Read, SampleSource
 from gpucache.plan.order import Order
 from gpucache.plan.population import IN_ORDER, Shuffle
@@ -69,6 +70,13 @@ class Reader:
                 f"drop_last=True leaves no step: there are {len(source)} samples, and a step takes "
                 f"{self.plan.global_batch}. Lower batch_size, or leave drop_last out."
             )
+        may_be_few_packs = pack and len(source) < self.plan.global_batch * (about.recipe.max_length or 0)
+        if drop_last and may_be_few_packs and next(self.plan.steps(self.plan.start(0), rank), None) is None:
+            raise OptionError(
+                f"drop_last=True leaves no step: the {len(source)} samples fill fewer packs than the "
+                f"{self.plan.global_batch} of a step. Lower batch_size or max_length, or leave drop_last out."
+            )
+        self._length_warning = LengthWarning(about, self._collation.dummy_length)
         self._source = source
         self._rank = rank
 
@@ -100,6 +108,7 @@ class Reader:
         samples = iter(fetch.read())
         collated = []
         for step in fetch.steps:
+            self._length_warning.look_at(step)
             of_step = list(itertools.islice(samples, sum(map(len, step.sequences))))
             collated.append(Collated(self._collation.of_step(of_step, step), step.after))
         return collated

@@ -12,6 +12,7 @@ from gpucache.recipes.byte_tokenizer import ByteTokenizer
 
 # Later versions ask a tokenizer for its vocabulary before ChatGLM-6B's has loaded it.
 _NEWEST_FOR_CHATGLM = (4, 33)
+_NO_LIMIT = 10**9  # a tokenizer with none has a huge one
 
 
 def has_images(processor: Any) -> bool:
@@ -106,6 +107,15 @@ def model_config(model: Any) -> Mapping[str, Any]:
     except OSError:
         return {}
     return config
+
+
+def context_length(processor: Any, config: Mapping[str, Any]) -> int | None:
+    """How many tokens the model takes, by its configuration or else its tokenizer."""
+    of_text = config.get("text_config") or config
+    length = of_text.get("max_position_embeddings") or getattr(
+        tokenizer_of(processor), "model_max_length", None
+    )
+    return length if isinstance(length, int) and length < _NO_LIMIT else None
 
 
 def with_overrides(processor: Any, overrides: Mapping[str, Any]) -> Any:

@@ -28,6 +28,7 @@ _LATER_KEYS: dict[str, Any] = {
     "encoder_version": FIRST_ENCODER_VERSION,
     "special_tokens": {},
     "split": "order",
+    "context_length": None,
 }
 
 
@@ -42,6 +43,7 @@ class Manifest:
     requires: tuple[str, ...] = ()  # features without which a reader would misread the cache
     identity: str  # of the content: the same data and settings give the same identity
     model: str
+    context_length: int | None  # the model's, if it is known
     recipe: str
     encoder_version: int
     settings: Settings
@@ -119,6 +121,7 @@ def _to_stored(manifest: Manifest) -> dict[str, Any]:
         "requires": list(manifest.requires),
         "identity": manifest.identity,
         "model": manifest.model,
+        "context_length": manifest.context_length,
         "recipe": manifest.recipe,
         "encoder_version": manifest.encoder_version,
         "settings": manifest.settings,
@@ -152,6 +155,7 @@ def _from_stored(fields: Mapping[str, Any]) -> Manifest:
         requires=tuple(fields["requires"]),
         identity=fields["identity"],
         model=fields["model"],
+        context_length=fields["context_length"],
         recipe=fields["recipe"],
         encoder_version=fields["encoder_version"],
         settings=fields["settings"],

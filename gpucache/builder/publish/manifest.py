@@ -49,6 +49,7 @@ def make_manifest(
     return Manifest(
         identity=provenance.digest(assembly.content_hashes),
         model=extended.model if extended else job.model,
+        context_length=job.context_length,
         recipe=provenance.recipe,
         encoder_version=provenance.encoder_version,
         settings=provenance.settings,

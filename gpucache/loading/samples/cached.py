@@ -39,6 +39,7 @@ class CachedSamples(SampleSource):
             tokenizer=manifest.tokenizer,
             has_images=manifest.images > 0,
             options=self.recipe.limits,
+            context_length=manifest.context_length,
             splits_by_content=self._splits_by_content(),
         )
 

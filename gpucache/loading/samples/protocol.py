@@ -32,6 +32,7 @@ class About:
     recipe: TrainingRecipe
     tokenizer: dict[str, Any]  # its fingerprint
     has_images: bool
+    context_length: int | None = None  # the model's, if it is known
     splits_by_content: bool = False  # its split groups are hashes, and not numbers in order
     # All else that decides which samples there are and how long, and so must not change on resuming.
     options: dict[str, Any] = field(default_factory=dict)
