@@ -59,6 +59,8 @@ def run_build(
                 if old and (old.identity, old.record_shards) == (manifest.identity, manifest.record_shards):
                     headline = f"{job.out} is up to date."
     except (OSError, sqlite3.Error) as error:
+        if any(source.own_error is error for source in sources):
+            raise
         raise _cannot_write(job.out, error) from error
     if not job.quiet:
         print(summary(headline, job.out, manifest, [line for source in sources for line in source.remarks]))

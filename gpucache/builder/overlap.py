@@ -1,10 +1,14 @@
 """An ordered `map` that moves to threads once it finds itself waiting for storage."""
 
 import collections
+import itertools
+import resource
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+import psutil
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -12,6 +16,7 @@ U = TypeVar("U")
 _SLOW_SECONDS = 0.0005
 _SLOW_CALLS = 3
 MOST_IN_FLIGHT = 128
+_THREAD_ADDRESS_BYTES = 72 << 20  # its stack, and its arena in glibc
 
 
 class Overlapper:
@@ -37,14 +42,37 @@ class Overlapper:
             else:
                 self._slow_calls = 0
             yield result
-        pool = ThreadPoolExecutor(in_flight, "gpucache-io")
+        yield from _on_threads(function, items, in_flight)
+
+
+def _on_threads(function: Callable[[T], U], items: Iterator[T], in_flight: int) -> Iterator[U]:
+    threads = min(in_flight, _threads_that_fit())
+    while threads > 1:
+        futures: collections.deque[Future[U]] = collections.deque()
+        refused: list[T] = []
+        pool = ThreadPoolExecutor(threads, "gpucache-io")
         try:
-            futures: collections.deque[Future[U]] = collections.deque()
             for item in items:
-                futures.append(pool.submit(function, item))
-                if len(futures) >= in_flight:
+                try:
+                    futures.append(pool.submit(function, item))
+                except RuntimeError:  # no new thread could be started
+                    refused.append(item)
+                    break
+                if len(futures) >= threads:
                     yield futures.popleft().result()
             while futures:
                 yield futures.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+        if not refused:
+            return
+        items, threads = itertools.chain(refused, items), threads // 2
+    yield from map(function, items)
+
+
+def _threads_that_fit() -> int:
+    """In half of the address space that `ulimit -v` leaves."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return MOST_IN_FLIGHT
+    return int(limit - psutil.Process().memory_info().vms) // 2 // _THREAD_ADDRESS_BYTES

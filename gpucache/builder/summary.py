@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpucache._text import human_bytes, printable
+from gpucache._text import counted, human_bytes, printable
 from gpucache.builder.first_sample import first_sample
 from gpucache.recipes.registry import is_built_in, restore_recipe
 from gpucache.store.manifest import (
@@ -22,19 +22,19 @@ _UNKNOWN_WORTH_A_WARNING = 0.005  # of the labels
 
 def describe(folder: Path, manifest: Manifest) -> list[str]:
     """The lines that `build` and `info` share."""
-    rejected = f"{manifest.rejected:,} rows rejected"
+    rejected = counted(manifest.rejected, "rows rejected")
     if manifest.rejected:
         rejected += f", listed in {folder / REJECTED}"
     notes = dict(manifest.notes)
     raw_bytes, fitted_bytes = notes.pop(RAW_BYTES_NOTE, 0), notes.pop(FITTED_BYTES_NOTE, 0)
     unknown_labels, labels = notes.pop(UNKNOWN_LABELS_NOTE, 0), notes.pop(LABELS_NOTE, 0)
     lines = [
-        f"{manifest.samples:,} samples, {manifest.images:,} images, {manifest.tokens:,} text tokens, "
-        f"{human_bytes(manifest.size)}",
-        f"recipe {manifest.recipe} for {manifest.model}",
+        f"{counted(manifest.samples, 'samples')}, {counted(manifest.images, 'images')}, "
+        f"{counted(manifest.tokens, 'text tokens')}, {human_bytes(manifest.size)}",
+        f"recipe {manifest.recipe.removesuffix('/stock')} for {manifest.model}",
         rejected,
         *(f"  {count:,} {kind}" for kind, count in manifest.rejections.items()),
-        *(f"{count:,} {note}" for note, count in notes.items()),
+        *(counted(count, note) for note, count in notes.items()),
     ]
     if manifest.policies["store"] == "raw" and raw_bytes > _FIT_WORTH_MENTIONING * fitted_bytes:
         lines.append(

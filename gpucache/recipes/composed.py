@@ -116,6 +116,7 @@ class BuildRecipe:
 
 
 def checked_limits(limits: Limits, allowed: tuple[str, ...], recipe: str) -> dict[str, Any]:
+    recipe = recipe.replace("chat/stock", "chat on the slow path")
     given = {name: value for name, value in limits.items() if value is not None}
     require_integers(1, **given)
     for name in given:

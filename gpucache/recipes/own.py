@@ -104,6 +104,8 @@ class _OwnCut:
 
 
 class _OwnEncoder(Encoder):
+    takes_any_length = True
+
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self.processor = recipe.processor

@@ -67,7 +67,7 @@ def test_references_and_paths_are_kept_but_not_embedded_images(tmp_path):
 
 def test_columns_are_kept_within_their_size_and_the_largest_go_first(tmp_path, summary):
     columns = {"id": 1, "large": "x" * (MOST_COLUMN_BYTES // 2), "larger": "y" * (MOST_COLUMN_BYTES // 2 + 1)}
-    assert "1 rows whose 'larger' is too large to keep" in summary([{**ROW, **columns}])
+    assert "1 row whose 'larger' is too large to keep" in summary([{**ROW, **columns}])
     assert CachedDataset(tmp_path / "cache").row(0).keys() == {*ROW, "id", "large", "__source__", "__row__"}
 
 
@@ -77,7 +77,7 @@ def test_typed_control_tokens_and_unknown_labels_are_told(summary):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>")
     said = summary([{"text": "a a 猫"}, {"text": "a </s> a"}], model=tokenizer, recipe="text")
     assert "Warning: 12.5% of the labels are the unknown token" in said
-    assert "1 rows have the control token </s> typed in their text" in said
+    assert "1 row has the control token </s> typed in the text" in said
     said = summary([{"text": "a a"}], model=tokenizer, recipe="text")
     assert "unknown" not in said
     assert "control" not in said

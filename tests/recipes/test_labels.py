@@ -239,7 +239,7 @@ def test_a_result_that_is_not_text_reaches_the_template_as_it_is(tmp_path, conte
     only_text = WITH_TOOLS.replace("else m.content | tojson if m.content", "")
     assert labels(tmp_path, only_text.replace("<|e|>", "{{ '' + m.content }}<|e|>"), messages).count("⟦") == 2
     labels(tmp_path, only_text, messages, quiet=False)
-    assert "1 tool turns that the chat template leaves out" in capsys.readouterr().out
+    assert "1 tool turn that the chat template leaves out" in capsys.readouterr().out
 
 
 def test_the_self_check_does_not_object_to_rows_that_are_read_another_way(tmp_path):
@@ -273,7 +273,7 @@ def test_an_image_that_the_template_leaves_out_rejects_its_row_on_the_slow_path(
 def test_arguments_in_json_text_stay_so_unless_the_template_refuses_them(tmp_path, capsys):
     messages = [user("?"), assistant("", tool_calls=[{"function": {"name": "f", "arguments": '{"n": 3}'}}])]
     assert labels(tmp_path, WITH_TOOLS, messages, quiet=False).endswith(r'⟦f"{\"n\": 3}"<|e|>⟧')
-    assert "1 tool calls whose arguments the chat template quotes twice" in capsys.readouterr().out
+    assert "1 tool call whose arguments the chat template quotes twice" in capsys.readouterr().out
     wants_objects = WITH_TOOLS.replace("arguments | tojson", "arguments.items() | list | tojson")
     assert labels(tmp_path, wants_objects, messages).endswith('⟦f[["n", 3]]<|e|>⟧')
 
@@ -285,7 +285,7 @@ def test_what_a_template_leaves_out_is_counted_and_no_empty_answer_is_learned(tm
         "<|s|>user Rain?<|e|><|s|>assistant <|e|><|s|>assistant ⟦Some.<|e|>⟧"
     )
     summary = capsys.readouterr().out
-    for lost in ("tool calls that", "tool turns that", "rows whose tools"):
+    for lost in ("tool call that", "tool turn that", "row whose tools"):
         assert f"1 {lost} the chat template leaves out" in summary
     with pytest.raises(DataError, match=r"writes no tool calls.*--chat-template"):
         labels(tmp_path, jinja, messages[:2])
@@ -358,7 +358,7 @@ def test_a_target_is_given_the_stop_that_its_tokenizer_lacks_and_keeps_it_when_c
     cache = build(
         tmp_path, [{"prompt": "a", "response": "xyz"}], model=tokenizer, recipe="seq2seq", quiet=False
     )
-    assert "1 answers were given the stop token" in capsys.readouterr().out
+    assert "1 answer was given the stop token" in capsys.readouterr().out
     assert tokenizer.decode(CachedDataset(cache)[0]["labels"]) == "xyz<|im_end|>"
     (item,) = CachedDataset(cache, max_target_length=2)
     assert tokenizer.decode(item["labels"]) == "x<|im_end|>"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpucache._text import printable
+from gpucache._text import counted, printable
 from gpucache.errors import DataError
 from gpucache.store.manifest import Manifest
 
@@ -16,7 +16,7 @@ def require_few_rejections(
     rows = manifest.samples + manifest.rejected
     if manifest.samples and manifest.rejected / rows <= max_rejected:
         return
-    headline = f"{manifest.rejected:,} of {rows:,} rows were rejected"
+    headline = f"{manifest.rejected:,} of {counted(rows, 'rows were rejected')}"
     remedy = "Fix them"
     if manifest.samples:
         headline += f", more than --max-rejected {max_rejected:g} allows"

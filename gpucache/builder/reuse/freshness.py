@@ -19,7 +19,9 @@ from gpucache.store.settings import POLICY_DEFAULTS, differences
 
 
 def stale(job: Job, change: str) -> StaleCacheError:
-    return StaleCacheError(f"{job.out} is out of date: {change}. Pass --overwrite to rebuild it.")
+    return StaleCacheError(
+        f"{job.out} is out of date: {change}. Pass --overwrite (in Python, overwrite=True) to rebuild it."
+    )
 
 
 def require_same_settings(job: Job, old: Manifest) -> None:

@@ -28,9 +28,7 @@ class Oddities:
             return
         text = "\n".join(turn.text + turn.reasoning for turn in example.turns)
         for token in sorted(set(self._control.findall(text))):
-            notes[
-                f"rows have the control token {token} typed in their text, where it acts as that token"
-            ] += 1
+            notes[f"rows have the control token {token} typed in the text, where it acts as that token"] += 1
 
     def count_in_labels(self, tokens: Tokens, ids: TokenIds, notes: Counter[str]) -> None:
         if self._unknown_id is not None and self._unknown_id in ids:

@@ -10,7 +10,7 @@ from gpucache.builder.read.chunks import Chunk
 from gpucache.builder.tokens.oddities import Oddities
 from gpucache.errors import RowError
 from gpucache.recipes.composed import BuildRecipe
-from gpucache.recipes.encoders.turns import require_plain
+from gpucache.recipes.encoders.turns import require_bearable_length, require_plain
 from gpucache.recipes.tasks.protocol import Turns
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
@@ -71,6 +71,8 @@ def encode(
     try:
         if not recipe.encoder.takes_details:
             require_plain(example, notes)
+        if not recipe.encoder.takes_any_length:
+            require_bearable_length(example)
         tokens = recipe.encoder.encode(example, notes)
         tokens = Tokens(np.array(tokens.ids, np.uint32), tokens.spans, tokens.slots, tokens.prompt)
         if len(tokens.slots) != len(example.images):

@@ -117,6 +117,8 @@ def _build(job: Job, listings: Sequence[Any], data_args: Any) -> None:
         except StaleCacheError as error:
             if not data_args.overwrite_cache:
                 raise StaleCacheError(
-                    str(error).replace("Pass --overwrite", "Set overwrite_cache: true")
+                    str(error).replace(
+                        "Pass --overwrite (in Python, overwrite=True)", "Set overwrite_cache: true"
+                    )
                 ) from None
             run(overwrite=True)

@@ -16,6 +16,7 @@ class BytesEncoder(Encoder):
     """Each turn is <bos>, its role, a newline, its content and <eos>. Tools and calls are written as JSON."""
 
     takes_details = True
+    takes_any_length = True
 
     def __init__(self, tokenizer: ByteTokenizer, train_on: TrainOn) -> None:
         self.processor = tokenizer

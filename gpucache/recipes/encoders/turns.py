@@ -11,6 +11,7 @@ from gpucache.sources.example import Example
 
 TrainOn = Literal["assistant", "last", "all"]
 
+MOST_CHARACTERS = 8_000_000  # a fast tokenizer needs up to 200 bytes of memory for each
 ADDED_STOP_NOTE = "answers were given the stop token {}, because the template or the tokenizer writes none"
 
 
@@ -33,6 +34,17 @@ def require_plain(example: Example, notes: Counter[str]) -> None:
     for turn in example.turns:
         if turn.reasoning:
             notes["turns whose reasoning this recipe leaves out; --recipe chat takes it"] += 1
+
+
+def require_bearable_length(example: Example) -> None:
+    characters = 0
+    for turn in example.turns:
+        characters += len(turn.text)
+    if characters > MOST_CHARACTERS:
+        detail = (
+            f"its {characters:,} characters are more than {MOST_CHARACTERS:,}; divide it into several rows"
+        )
+        raise RowError("too long to tokenise", detail)
 
 
 def all_but(spans: Sequence[Span], length: int) -> list[Span]:
