@@ -8,7 +8,7 @@ import pytest
 
 from gpucache.store.manifest import read_manifest
 from tests.support.data import build, contents, visualglm_rows, write_jsonl
-from tests.support.faults import finish, kill_and_resume, start_build
+from tests.support.faults import finish, kill_and_resume, kill_rebuilds, start_build
 
 # Row 60 stops its worker in its tracks while the file `gate` exists.
 GATED = """
@@ -43,6 +43,10 @@ def start_gated(data, out, *more):
 
 def test_a_build_killed_at_any_moment_resumes_to_the_same_samples(data, tmp_path):
     assert kill_and_resume(data, tmp_path, kills=5, seed=1) >= 1
+
+
+def test_a_rebuild_killed_at_any_moment_leaves_a_whole_cache_and_resumes(data, tmp_path):
+    assert kill_rebuilds(data, tmp_path, kills=4, seed=1) >= 1
 
 
 @pytest.mark.parametrize(("victim", "status", "sign"), [("worker", 1, "memory"), ("ctrl-c", 130, "resumes")])

@@ -3,6 +3,7 @@
 import collections
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -79,6 +80,34 @@ def kill_and_resume(data, folder, kills, seed):
         assert contents(out) == expected
         ours = {file.name for file in read_manifest(out).files()} | {"manifest.json", "rejected.jsonl"}
         assert {name for name in os.listdir(out) if name[0] != "."} == ours
+    return in_mid_build
+
+
+def kill_rebuilds(data, folder, kills, seed):
+    """Kills overwrites that reuse images and give space back, while another cache shares those images."""
+    rng, first = random.Random(seed), folder / "first"
+    finish(start_build(data, first))
+    before, edited = contents(first), data.with_name("edited.jsonl")
+    edited.write_bytes(b"".join(rng.sample(data.read_bytes().splitlines(keepends=True), len(before) // 2)))
+    finish(start_build(edited, folder / "edited"))
+    after, parts = contents(folder / "edited"), count_parts(folder / "edited")
+    in_mid_build = 0
+    for number in range(kills):
+        out = folder / f"rebuilt-{number}"
+        shutil.copytree(first, out, copy_function=os.link)
+        awaited = count_parts(out) + rng.randint(0, parts + 2)
+        with start_build(edited, out, "--overwrite") as process:
+            while count_parts(out) < awaited and process.poll() is None:
+                time.sleep(0.001)
+            time.sleep(rng.uniform(0, 0.01))
+            process.kill()
+        assert contents(out) in (before, after)
+        in_mid_build += contents(out) == before
+        finish(start_build(edited, out, "--overwrite"))
+        assert contents(out) == after
+        ours = {file.name for file in read_manifest(out).files()} | {"manifest.json", "rejected.jsonl"}
+        assert {name for name in os.listdir(out) if name[0] != "."} == ours
+    assert not list(damaged_files(first, read_manifest(first), int))
     return in_mid_build
 
 
