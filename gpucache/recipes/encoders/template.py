@@ -97,7 +97,8 @@ class TemplateEncoder(Encoder):
                 detail = f"the chat template wrote {len(slots)} image tokens for {len(example.images)} images"
                 raise RowError("marker mismatch", f"{detail}; put images in user turns")
         if self.options.train_on == "all":
-            spans = all_but([span for turn, span in answers.items() if turn not in chat.supervised], len(ids))
+            unsupervised = sorted(answers.keys() - set(chat.supervised))
+            spans = all_but([answers[turn] for turn in unsupervised], len(ids))
         else:
             spans = [answers[turn] for turn in chat.supervised]
         return Tokens(ids, without_slots(spans, slots), slots)
@@ -158,10 +159,11 @@ class TemplateEncoder(Encoder):
     def _audit(self, example: Example, chat: Chat, notes: Counter[str]) -> None:
         labelled = _labelled(chat)
         fault = audit.fault_in_labels(example.turns, labelled)
+        gets_a_stop = set(chat.missing_stops)
         for turn in chat.supervised:
             start, end = chat.answers[turn]
             last_tokens = chat.ids[max(start, end - _STOP_WITHIN) : end]
-            if self._control_ids.isdisjoint(last_tokens) and end not in chat.missing_stops:
+            if self._control_ids.isdisjoint(last_tokens) and end not in gets_a_stop:
                 fault = fault or f"the answer in turn {turn + 1} has no stop token"
         if fault:
             raise RowError("template rewrites turns", f"{fault}; give another --chat-template")
