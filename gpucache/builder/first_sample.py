@@ -32,7 +32,7 @@ def first_sample(folder: Path, manifest: Manifest) -> list[str]:
         stretches[_MOST_STRETCHES - 3 : -2] = [" ... "]
     origin = record_text(record)
     heading = (
-        f"The first sample ({origin.source}, row {origin.row}). The loss is on the tokens in double brackets:"
+        f"The first sample ({origin.source}, row {origin.row}), its supervised tokens in double brackets:"
     )
     return [heading, *(f"  {line}" for line in "".join(stretches).rstrip("\n").split("\n"))]
 
