@@ -28,7 +28,9 @@ class ValueEnd:
             self._depth += 0 if self._in_string else text.count("[") + text.count("{")
             return None
         codes = np.frombuffer(text.encode("ascii", "replace"), np.uint8)
-        in_string = np.logical_xor.accumulate(codes == ord('"')) ^ self._in_string
+        # Not `logical_xor.accumulate`, which NumPy 1.24 gets wrong. Only the count's parity matters.
+        quotes = (codes == ord('"')).cumsum(dtype=np.uint8)
+        in_string = (quotes % 2 == 1) ^ self._in_string
         depths = self._depth + np.where(in_string, 0, _DEPTH_CHANGE[codes]).cumsum(dtype=np.int64)
         self._depth, self._in_string = int(depths[-1]), bool(in_string[-1])
         ends = np.flatnonzero((depths == 0) & ~in_string)
