@@ -274,4 +274,7 @@ def test_the_example_config_trains(tmp_path, monkeypatch, steps, from_hub):
     from_hub(transformers.AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
     monkeypatch.chdir(ROOT / "examples/llamafactory")
     assert main(["llamafactory", "train", "sft.yaml", f"output_dir={tmp_path}/out"]) == 0
-    assert sum(len(inputs["input_ids"]) for inputs, _ in steps) == 6
+    (cache,) = (tmp_path / "caches").glob("*/")
+    for_training = CachedDataset(cache, split="train", val_fraction=0.25, split_seed=42)
+    assert len(CachedDataset(cache)) == 8
+    assert sum(len(inputs["input_ids"]) for inputs, _ in steps) == len(for_training) < 8

@@ -201,7 +201,7 @@ def test_img2datasets_parquet_gives_images_and_captions_and_rejects_failed_downl
     table = pa.table(
         {"caption": ["one", "two"], "url": ["http://a/a.jpg"] * 2, "jpg": [JPEGS[0], None], "at": when}
     )
-    pq.write_table(table, tmp_path / "0.parquet")
+    pq.write_table(table, tmp_path / "0.parquet", version="2.6")
     cache = build(tmp_path, tmp_path / "0.parquet", max_rejected=1)
     assert [images for *_, images in contents(cache)] == [[JPEGS[0]]]
     assert [each["reason"].split(":")[0] for each in rejections(cache)] == ["no image"]

@@ -26,11 +26,12 @@ def call(**arguments):
     return {
         "role": "assistant",
         "content": "",
-        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+        "tool_calls": [{"function": {"arguments": arguments, "name": "f"}}],
     }
 
 
 ASK, WRONG, _, RIGHT = chat("3+4?", "9", "", "7")["messages"]
+# The keys of tools and calls are in alphabetical order, into which older versions of Arrow put them.
 TABLE = [
     (chat("<image>What?", "A boat.", images=["a.jpg"], id=1), ["user: <a.jpg>What?|assistant: ⟦A boat.⟧"]),
     (
@@ -41,15 +42,15 @@ TABLE = [
         ["system: Be 猫.|user: 3+4?|assistant: 9|user: 3+4?|assistant: ⟦<think>Add.</think>7⟧"],
     ),
     (
-        {"messages": [ASK, call(a=3)], "tools": [{"name": "f", "most": 9}]},
+        {"messages": [ASK, call(a=3)], "tools": [{"most": 9, "name": "f"}]},
         [
-            'tools: [{"name": "f", "most": 9}]|user: 3+4?|'
-            'assistant: ⟦{"function": {"name": "f", "arguments": {"a": 3}}}⟧'
+            'tools: [{"most": 9, "name": "f"}]|user: 3+4?|'
+            'assistant: ⟦{"function": {"arguments": {"a": 3}, "name": "f"}}⟧'
         ],
     ),
     (
         {"messages": [ASK, call(b="x")]},
-        ['user: 3+4?|assistant: ⟦{"function": {"name": "f", "arguments": {"b": "x"}}}⟧'],
+        ['user: 3+4?|assistant: ⟦{"function": {"arguments": {"b": "x"}, "name": "f"}}⟧'],
     ),
     ({"question": 'Say "a",\nb', "context": "C", "answer": "[]"}, ['user: Say "a",\nb\nC|assistant: ⟦[]⟧']),
     ({"instruction": "I", "input": "X", "output": "3.10"}, ["user: I\nX|assistant: ⟦3.10⟧"]),
