@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import queue
 import shutil
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from pathlib import Path
 
 from tqdm import tqdm
@@ -126,15 +127,17 @@ def _build_parts(
 ) -> list[File]:
     parts: dict[int, File] = {}  # by first row
     running: dict[Future[File], range] = {}  # the rows of each
+    # Not `concurrent.futures.wait`: Ctrl-C can leave it holding the futures' locks, and the pool then hangs.
+    finished: queue.SimpleQueue[Future[File]] = queue.SimpleQueue()
     self_check = SelfCheck(job)
     with tqdm(desc="Building", unit=" rows", smoothing=0.1, disable=job.quiet) as bar:
 
         def collect(most_running: int) -> None:
             while len(running) > most_running:
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    rows = running.pop(future)
-                    parts[rows.start] = future.result()
-                    bar.update(len(rows))
+                future = finished.get()
+                rows = running.pop(future)
+                parts[rows.start] = future.result()
+                bar.update(len(rows))
 
         while True:
             candidates = earlier.load_candidates(chunker.rows)
@@ -152,7 +155,9 @@ def _build_parts(
             if chunk.earlier is None:
                 self_check.run(chunk)
             chunk.originals = {}
-            running[executor.submit(chunk)] = range(chunk.first_row, chunker.rows)
+            submitted = executor.submit(chunk)
+            running[submitted] = range(chunk.first_row, chunker.rows)
+            submitted.add_done_callback(finished.put)
             collect(most_running=executor.workers)
         bar.total = chunker.rows
         collect(most_running=0)
