@@ -27,6 +27,7 @@ from gpucache.builder.scratch import Scratch
 from gpucache.builder.summary import summary
 from gpucache.builder.tokens.selfcheck import SelfCheck
 from gpucache.builder.workers.executors import open_executor
+from gpucache.builder.workers.interrupts import uninterrupted
 from gpucache.builder.workers.worker import Executor, Worker
 from gpucache.errors import CacheError, StaleCacheError
 from gpucache.sources.reader import ReadRow, progress
@@ -157,7 +158,8 @@ def _build_parts(
             chunk.originals = {}
             submitted = executor.submit(chunk)
             running[submitted] = range(chunk.first_row, chunker.rows)
-            submitted.add_done_callback(finished.put)
+            with uninterrupted():
+                submitted.add_done_callback(finished.put)
             collect(most_running=executor.workers)
         bar.total = chunker.rows
         collect(most_running=0)

@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from gpucache.builder.workers.interrupts import uninterrupted
 from gpucache.store.manifest import read_manifest
 from tests.support.data import build, contents, visualglm_rows, write_jsonl
 from tests.support.faults import finish, kill_and_resume, kill_rebuilds, start_build
@@ -63,6 +64,22 @@ def test_a_dead_worker_or_ctrl_c_gives_a_message_and_finished_work_is_kept(
     finish(start_build(data, tmp_path / "cache"))
     assert finished & {file.name for file in read_manifest(tmp_path / "cache").parts}
     assert contents(tmp_path / "cache") == contents(build(tmp_path, data, out="clean"))
+
+
+def test_ctrl_c_waits_until_the_pools_locks_are_free():
+    steps = []
+
+    def hold_a_lock():
+        with uninterrupted():
+            signal.raise_signal(signal.SIGINT)
+            steps.append("released")
+
+    before = signal.signal(signal.SIGINT, lambda *_: steps.append("interrupted"))
+    try:
+        hold_a_lock()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert steps == ["released", "interrupted"]
 
 
 @pytest.mark.parametrize("most_bytes", [5_000, 20_000])

@@ -13,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from gpucache._host import usable_cpus
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
+from gpucache.builder.workers.interrupts import uninterrupted
 from gpucache.builder.workers.ray_executor import on_ray
 from gpucache.builder.workers.worker import Executor, Worker, worker_died
 from gpucache.store.files import File
@@ -43,11 +44,16 @@ def _on_forks(worker: Worker, workers: int) -> Iterator[Executor]:
     others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (worker, os.getpid()))
     children = set()
+
+    def submit(chunk: Chunk) -> Future[File]:
+        with uninterrupted():
+            return pool.submit(_build, chunk)
+
     try:
         started = pool.submit(int)  # forks now, before the coordinator has threads or torch
         children = set(multiprocessing.active_children()) - others
         started.result()
-        yield Executor(lambda chunk: pool.submit(_build, chunk), workers)
+        yield Executor(submit, workers)
     except BrokenProcessPool:
         raise worker_died("killed by a signal") from None
     except KeyboardInterrupt:
