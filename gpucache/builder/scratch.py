@@ -7,16 +7,19 @@ from gpucache.errors import RowError
 from gpucache.store.files import new_path
 
 
-class Scratch:
-    """Rebuilt by every run, so it needs no journal."""
+def open_database(path: Path) -> sqlite3.Connection:
+    """For tables that every run rebuilds, and that so need no journal."""
+    database = sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)
+    database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;")
+    return database
 
+
+class Scratch:
     def __init__(self, folder: Path) -> None:
         self._path = new_path(folder, "scratch", "tmp")
-        self._database = sqlite3.connect(f"{self._path.as_uri()}?nolock=1", uri=True)
+        self._database = open_database(self._path)
         self._database.executescript(
             """
-            PRAGMA journal_mode = OFF;
-            PRAGMA synchronous = OFF;
             PRAGMA cache_size = -16000;
             CREATE TABLE numbers (key BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
             CREATE TABLE failures (number INTEGER PRIMARY KEY, kind TEXT, detail BLOB);

@@ -11,6 +11,7 @@ import msgpack
 import numpy as np
 import xxhash
 
+from gpucache.builder.scratch import open_database
 from gpucache.store.files import new_path
 from gpucache.store.index import IMAGE
 from gpucache.store.parts import ImageShard
@@ -48,14 +49,8 @@ def write_listings(folder: Path, listings: Iterable[Listing]) -> Path:
         for each in listings
         for key in each.keys
     )
-    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)) as database:
-        database.executescript(
-            """
-            PRAGMA journal_mode = OFF;
-            PRAGMA synchronous = OFF;
-            CREATE TABLE images (key BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID;
-            """
-        )
+    with contextlib.closing(open_database(path)) as database:
+        database.execute("CREATE TABLE images (key BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID")
         database.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", rows)
         database.commit()
     return path
