@@ -58,8 +58,10 @@ class HostDecoder:
         if len(resizes) == 1 and not any(_changes(one_pass, stored_size) for one_pass in resizes[0]):
             _decode_whole(image, views[0])
             return
-        unseen: list[Bytes | None] = [None] * (len(resizes) - len(views))
-        steps = list(zip(resizes, unseen + views, strict=True))
+        # The model sees only the last resizes. The earlier ones have no view to fill.
+        unseen_resizes = len(resizes) - len(views)
+        no_views: list[Bytes | None] = [None] * unseen_resizes
+        steps = list(zip(resizes, no_views + views, strict=True))
         if image.height * image.width > _GIANT_PIXELS and not is_jpeg(image.data):
             first_resize, first_view = steps.pop(0)
             picture, extent = self._resized_by_pillow(image, first_resize), _WHOLE
@@ -130,14 +132,18 @@ def _decode_whole(image: EncodedImage, out: Bytes) -> None:
 
 
 def _harmless_reduction(image: EncodedImage, resize: tuple[Pass, Pass]) -> int:
-    size = image.height, image.width
-    shrinkage = min(
-        size[one_pass.axis] * (one_pass.stop - one_pass.start) / one_pass.size for one_pass in resize
-    )
+    shrinkage = min(_shrinkage(image, one_pass) for one_pass in resize)
     for reduction in (8, 4, 2):
         if shrinkage >= reduction * _LEAST_OVERSAMPLING and is_jpeg(image.data):
             return reduction
     return 1
+
+
+def _shrinkage(image: EncodedImage, one_pass: Pass) -> float:
+    """How many stored pixels become one, along the pass's axis."""
+    length = image.width if one_pass.axis == ACROSS else image.height
+    pixels_used = length * (one_pass.stop - one_pass.start)
+    return pixels_used / one_pass.size
 
 
 def _has_fine_print(picture: Bytes) -> bool:

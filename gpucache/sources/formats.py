@@ -59,12 +59,18 @@ def _text(value: Any, slot: Slot) -> str:
         return "\n".join(text if label is None else f"{label}. {text}" for label, text in options)
     lines = []
     for number, (label, text) in enumerate(options):
-        if label is None and slot.numbering == "A":
-            label = LETTERS[number % len(LETTERS)] * (1 + number // len(LETTERS))
-        elif label is None:
-            label = str(number + int(slot.numbering))
+        if label is None:
+            label = _label(number, first=slot.numbering)
         lines.append(f"{label}. {text}")
     return "\n".join(lines)
+
+
+def _label(number: int, first: str) -> str:
+    """After Z come AA, BB and so on."""
+    if first != "A":
+        return str(number + int(first))
+    alphabets_used, place = divmod(number, len(LETTERS))
+    return LETTERS[place] * (alphabets_used + 1)
 
 
 def as_lines(value: Any, field: str) -> str:

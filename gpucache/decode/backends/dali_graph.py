@@ -119,4 +119,6 @@ def _pass_inputs(image: EncodedImage, chain: Chain) -> list[_PassInputs]:
     # after its first resize, when a large photograph has become small.
     first_resize, later_resizes = inputs[:2], inputs[2:]
     idle = _PassInputs(first_resize[-1].size, [0.0, 0.0], [1.0, 1.0])
-    return first_resize + [idle] * (2 * chain.resizes - len(inputs)) + later_resizes
+    passes_in_graph = 2 * chain.resizes
+    idle_passes = [idle] * (passes_in_graph - len(inputs))
+    return first_resize + idle_passes + later_resizes
