@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from gpucache.store.files import (
     NAME,
@@ -27,9 +28,13 @@ from gpucache.store.files import (
 from gpucache.store.hashes import ROW_HASH_BYTES
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
 from gpucache.store.manifest import FORMAT_VERSION
+from gpucache.store.stamps import ImageStamp, Stamps
 from gpucache.store.table import Entries
 
 _CHECKSUM_BYTES = 8
+
+Hashes = NDArray[np.uint64]
+Counts = NDArray[np.uint32]
 
 
 class Origin(NamedTuple):
@@ -40,21 +45,11 @@ class Origin(NamedTuple):
     rows: int
 
 
-class ImageStamp(NamedTuple):
-    """How an image's file was found."""
-
-    locations: tuple[str, ...]
-    size: int
-    version: str
-    hash: int | None  # of its content; None if it was not read
-    retry: bool  # it was missing, or this machine could not read it, which can pass
-
-
 class Lookups(NamedTuple):
     """What else decided which files a chunk's rows mean."""
 
     # Links to images that were already known, and places that were tried in vain before an image was found.
-    stamps: list[ImageStamp]
+    stamps: Stamps
     working_folder: str | None  # if any image was looked for there
 
 
@@ -73,7 +68,8 @@ class Failure(NamedTuple):
 class PartImages:
     """Of each image that no earlier chunk names."""
 
-    stamps: list[ImageStamp]
+    stamps: Stamps
+    hashes: Hashes  # those in the stamps, with 0 for none
     entries: Entries  # for the index, but `shard` counts among this part's
     failures: list[Failure]
     notes: dict[str, int]
@@ -88,9 +84,9 @@ class PartRecords:
     samples: Entries
     slots: Entries
     spans: Entries
-    sample_rows: list[int]  # the chunk's row that each sample comes from
+    sample_rows: Counts  # the chunk's row that each sample comes from
     failures: list[Failure]
-    token_ids: list[int]
+    token_ids: Counts
     notes: dict[str, int]
     shard: File | None
 
@@ -133,6 +129,10 @@ def rows_of(origins: Sequence[Origin]) -> Iterator[tuple[str, int]]:
             yield origin.source, number
 
 
+def hashes_in(stamps: Sequence[ImageStamp]) -> Hashes:
+    return np.array([stamp.hash or 0 for stamp in stamps], np.uint64)
+
+
 def write_part(folder: Path, part: Part) -> File:
     content = msgpack.packb(_to_stored(part), unicode_errors="surrogatepass")
     path = new_path(folder, f"part-{part.first_row}", "msgpack")
@@ -146,7 +146,8 @@ def read_part(folder: Path, name: str) -> Part:
     content, checksum = whole[:-_CHECKSUM_BYTES], whole[-_CHECKSUM_BYTES:]
     if xxhash.xxh3_64_digest(content) != checksum:
         raise damaged(folder / name, "fails its checksum")
-    return _from_stored(msgpack.unpackb(content, unicode_errors="surrogatepass"))
+    fields = msgpack.unpackb(content, unicode_errors="surrogatepass")
+    return _from_stored(fields if "format_version" in fields else _from_format_1(fields))
 
 
 def parts_by_first_row(folder: Path) -> dict[int, list[str]]:
@@ -169,8 +170,9 @@ def _to_stored(part: Part) -> dict[str, Any]:
         "row_hashes": part.row_hashes,
         "numbering": part.numbering,
         "columns": part.columns,
-        "stamps": _stored_stamps(images.stamps),
-        "lookups": _stored_stamps(part.lookups.stamps),
+        "stamps": images.stamps.packed,
+        "image_hashes": images.hashes.astype("<u8").tobytes(),
+        "lookups": part.lookups.stamps.packed,
         "working_folder": part.lookups.working_folder,
         "tables": {
             "images": images.entries.tobytes(),
@@ -178,11 +180,11 @@ def _to_stored(part: Part) -> dict[str, Any]:
             "slots": records.slots.tobytes(),
             "spans": records.spans.tobytes(),
         },
-        "sample_rows": records.sample_rows,
+        "sample_rows": records.sample_rows.astype("<u4").tobytes(),
         "row_errors": [(failure.number, failure.kind, failure.detail) for failure in records.failures],
         "image_errors": [(failure.number, failure.kind, failure.detail) for failure in images.failures],
         "notes": images.notes,
-        "token_ids": records.token_ids,
+        "token_ids": records.token_ids.astype("<u4").tobytes(),
         "record_notes": records.notes,
         "record_shard": records.shard and file_to_stored(records.shard),
         "noted": images.noted,
@@ -192,30 +194,29 @@ def _to_stored(part: Part) -> dict[str, Any]:
 
 def _from_stored(fields: Mapping[str, Any]) -> Part:
     tables = fields["tables"]
-    entries = np.frombuffer(tables["images"], IMAGE)
-    shards = fields.get("image_shards", [])
-    if fields.get("image_shard"):  # format 1
-        shards = [(fields["image_shard"], int(entries["size"].sum(dtype=np.int64)))]
     images = PartImages(
-        stamps=_stamps(fields["stamps"]),
-        entries=entries,
+        stamps=Stamps(fields["stamps"]),
+        hashes=np.frombuffer(fields["image_hashes"], "<u8"),
+        entries=np.frombuffer(tables["images"], IMAGE),
         failures=_failures(fields["image_errors"]),
         notes=fields["notes"],
-        noted=fields.get("noted"),
-        shards=[ImageShard(file_from_stored(file), value_bytes) for file, value_bytes in shards],
+        noted=fields["noted"],
+        shards=[
+            ImageShard(file_from_stored(file), value_bytes) for file, value_bytes in fields["image_shards"]
+        ],
     )
     records = PartRecords(
         samples=np.frombuffer(tables["samples"], SAMPLE),
         slots=np.frombuffer(tables["slots"], SLOT),
         spans=np.frombuffer(tables["spans"], SPAN),
-        sample_rows=fields["sample_rows"],
+        sample_rows=np.frombuffer(fields["sample_rows"], "<u4"),
         failures=_failures(fields["row_errors"]),
-        token_ids=fields["token_ids"],
-        notes=fields.get("record_notes", {}),
+        token_ids=np.frombuffer(fields["token_ids"], "<u4"),
+        notes=fields["record_notes"],
         shard=fields["record_shard"] and file_from_stored(fields["record_shard"]),
     )
     return Part(
-        format_version=fields.get("format_version", 1),
+        format_version=fields["format_version"],
         provenance=fields["settings"],
         first_row=fields["first_row"],
         first_image=fields["first_image"],
@@ -224,22 +225,33 @@ def _from_stored(fields: Mapping[str, Any]) -> Part:
         ],
         row_hashes=fields["row_hashes"],
         numbering=fields["numbering"],
-        columns=fields.get("columns"),
-        lookups=Lookups(_stamps(fields.get("lookups", [])), fields.get("working_folder")),
+        columns=fields["columns"],
+        lookups=Lookups(Stamps(fields["lookups"]), fields["working_folder"]),
         images=images,
         records=records,
     )
 
 
-def _stored_stamps(stamps: Sequence[ImageStamp]) -> list[Any]:
-    return [(stamp.locations, stamp.size, stamp.version, stamp.hash, stamp.retry) for stamp in stamps]
-
-
-def _stamps(stored: Sequence[Any]) -> list[ImageStamp]:
-    return [
+def _from_format_1(fields: Mapping[str, Any]) -> dict[str, Any]:
+    stamps = [
         ImageStamp(locations=tuple(locations), size=size, version=version, hash=hash, retry=retry)
-        for locations, size, version, hash, retry in stored
+        for locations, size, version, hash, retry in fields["stamps"]
     ]
+    value_bytes = int(np.frombuffer(fields["tables"]["images"], IMAGE)["size"].sum(dtype=np.int64))
+    return {
+        **fields,
+        "format_version": 1,
+        "columns": None,
+        "stamps": Stamps.of(stamps).packed,
+        "image_hashes": hashes_in(stamps).astype("<u8").tobytes(),
+        "lookups": Stamps.of([]).packed,
+        "working_folder": None,
+        "sample_rows": np.array(fields["sample_rows"], "<u4").tobytes(),
+        "token_ids": np.array(fields["token_ids"], "<u4").tobytes(),
+        "record_notes": fields.get("record_notes", {}),
+        "noted": None,
+        "image_shards": [(fields["image_shard"], value_bytes)] if fields["image_shard"] else [],
+    }
 
 
 def _failures(stored: Sequence[Any]) -> list[Failure]:

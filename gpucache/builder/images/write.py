@@ -22,9 +22,10 @@ from gpucache.sources.storage import Storage
 from gpucache.store.hashes import image_hash
 from gpucache.store.index import IMAGE
 from gpucache.store.manifest import FITTED_BYTES_NOTE, RAW_BYTES_NOTE
-from gpucache.store.parts import Failure, ImageShard, ImageStamp, PartImages
+from gpucache.store.parts import Failure, ImageShard, PartImages, hashes_in
 from gpucache.store.shard_reader import ShardReader
 from gpucache.store.shard_writer import ShardWriter
+from gpucache.store.stamps import ImageStamp, Stamps
 from gpucache.store.table import Entries
 
 _READ_AHEAD_BYTES = 64 << 20
@@ -93,7 +94,8 @@ class ImageWriter:
                 entries[column][written_places] = written[column]
             shards[ImageShard(sealed, int(written["size"].sum(dtype=np.int64)))] = len(shards)
         return PartImages(
-            stamps=stamps,
+            stamps=Stamps.of(stamps),
+            hashes=hashes_in(stamps),
             entries=entries,
             failures=failures,
             notes=dict(notes),

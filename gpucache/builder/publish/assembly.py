@@ -9,12 +9,12 @@ import numpy as np
 import xxhash
 
 from gpucache._numbers import Flags, Ints, starts_of
-from gpucache.builder.publish.split_groups import NO_IMAGE, UNREAD, SplitGroups
+from gpucache.builder.publish.split_groups import NO_IMAGE, SplitGroups
 from gpucache.builder.scratch import Scratch
 from gpucache.errors import RowError
 from gpucache.store.files import File
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
-from gpucache.store.parts import Part, read_part, rows_of
+from gpucache.store.parts import Counts, Part, read_part, rows_of
 from gpucache.store.rejected import Rejection, open_rejections, write_rejection
 from gpucache.store.table import Entries, Table, TableWriter
 
@@ -33,7 +33,6 @@ class Assembly:
 
     def __init__(self, folder: Path, scratch: Scratch, parts: Sequence[File], *, split: str) -> None:
         self.split = split
-        self._image_hashes = np.full(scratch.images, UNREAD)
         self._folder = folder
         self._scratch = scratch
         self._groups = SplitGroups(folder, scratch.images)
@@ -45,7 +44,7 @@ class Assembly:
         self.image_shards: dict[File, int] = {}  # with their numbers
         self.record_shards: list[File] = []
         self.accepted_rows = self.images = self.tokens = 0
-        self.token_ids: set[int] = set()
+        self._token_occurs = np.zeros(0, bool)
         self.notes = collections.Counter[str]()
         self.rejections = collections.Counter[str]()
         self.first_reasons: dict[str, str] = {}
@@ -54,13 +53,18 @@ class Assembly:
     def content_hashes(self) -> list[str]:
         return [self._rows_hash.hexdigest(), self._images_hash.hexdigest()]
 
+    @property
+    def token_ids(self) -> list[int]:
+        occurring: list[int] = np.flatnonzero(self._token_occurs).tolist()
+        return occurring
+
     def run(self, rejected: Path) -> None:
         folder = self._folder
         with TableWriter(folder, "images", IMAGE) as images:
             for file in self.parts:
                 self._add_images(read_part(folder, file.name), images)
         if self.split == "content":
-            self._groups.note_contents(self._image_hashes)
+            self._groups.find_keys()
         image_table = Table(folder, images.file, IMAGE)
         with (
             TableWriter(folder, "samples", SAMPLE) as samples,
@@ -88,10 +92,9 @@ class Assembly:
         entries["shard"] = np.array(numbers or [0])[entries["shard"]]
         writer.append(entries)
         self.images += len(entries) - len(images.failures)
-        hashes = np.array([stamp.hash or 0 for stamp in images.stamps], "<u8")
-        self._images_hash.update(hashes.tobytes())
-        of_part = slice(part.first_image, part.first_image + len(hashes))
-        self._image_hashes[of_part] = np.where(hashes == 0, UNREAD, hashes.view("<i8"))
+        self._images_hash.update(images.hashes.tobytes())
+        if self.split == "content":
+            self._groups.note_contents(part.first_image, images.hashes)
         self.notes.update(images.notes)
         for failure in images.failures:
             self._scratch.note_failure(failure.number, failure.kind, failure.detail)
@@ -106,7 +109,7 @@ class Assembly:
         for slot in np.flatnonzero(images.take(slot_image)["size"] == 0).tolist():
             sample = slot_owner[slot]
             accepted[sample] = False
-            errors.setdefault(records.sample_rows[sample], self._scratch.failure(int(slot_image[slot])))
+            errors.setdefault(int(records.sample_rows[sample]), self._scratch.failure(int(slot_image[slot])))
 
         origins = list(rows_of(part.origins)) if errors else []
         for row, error in sorted(errors.items()):
@@ -142,8 +145,13 @@ class Assembly:
         if records.shard is not None:
             self.record_shards.append(records.shard)
         self.tokens += int(samples["length"].sum(dtype=np.int64))
-        self.token_ids.update(records.token_ids)
+        self._note_tokens(records.token_ids)
         self.notes.update(records.notes)
+
+    def _note_tokens(self, ids: Counts) -> None:
+        if (lacking := int(ids.max(initial=0)) + 1 - len(self._token_occurs)) > 0:
+            self._token_occurs = np.pad(self._token_occurs, (0, lacking))
+        self._token_occurs[ids] = True
 
 
 def _owners(counts: Ints) -> Ints:

@@ -5,11 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from gpucache._numbers import Ints
+from gpucache.builder.numbering import Numbering
 from gpucache.store.files import new_path
 from gpucache.store.index import scan
+from gpucache.store.parts import Hashes
 
 NO_IMAGE = -1
-UNREAD = np.iinfo(np.int64).max  # the hash of an image that was not read
+_UNREAD = np.iinfo(np.int64).max  # the key of an image that was not read
 _UNNUMBERED = -1
 
 
@@ -25,11 +27,14 @@ class SplitGroups:
         # Written out, because a sparse file that meets a full disk kills the process.
         with path.open("wb") as stream:
             for numbers in scan(count):
-                stream.write(np.stack([numbers, np.full_like(numbers, _UNNUMBERED)], axis=1).tobytes())
-        table = np.memmap(path, np.int64, "r+", shape=(count, 2))
+                unnumbered = np.full_like(numbers, _UNNUMBERED)
+                stream.write(np.stack([numbers, unnumbered, unnumbered], axis=1).tobytes())
+        table = np.asarray(np.memmap(path, np.int64, "r+", shape=(count, 3)))
         path.unlink()
         self._parent = table[:, 0]
         self._group_of_root = table[:, 1]
+        self._first_with_content = table[:, 2]
+        self._contents = Numbering(folder)
         self._count = 0
 
     def join(self, images: Ints, owners: Ints) -> None:
@@ -37,15 +42,22 @@ class SplitGroups:
         neighbours = np.flatnonzero(owners[1:] == owners[:-1])
         self._join_pairs(images[neighbours], images[neighbours + 1])
 
-    def note_contents(self, hashes: Ints) -> None:
-        """Of all images, after the last `join`. Copies of a picture under several names are joined too."""
-        order = np.argsort(hashes, kind="stable")
-        in_order = hashes[order]
-        twins = np.flatnonzero((in_order[1:] == in_order[:-1]) & (in_order[1:] != UNREAD))
-        self._join_pairs(order[twins], order[twins + 1])
-        self._group_of_root[:] = UNREAD
-        for images in scan(len(hashes)):
-            np.minimum.at(self._group_of_root, self._roots(images), hashes[images])
+    def note_contents(self, first_image: int, hashes: Hashes) -> None:
+        """Of consecutive images. Copies of a picture under several names are joined."""
+        if not len(hashes):
+            return
+        images, keys, was_read = first_image + np.arange(len(hashes)), hashes.view("<i8"), hashes != 0
+        self._group_of_root[images] = np.where(was_read, keys, _UNREAD)
+        images = images[was_read]
+        contents, is_first = self._contents.number(keys[was_read])
+        self._first_with_content[contents[is_first]] = images[is_first]
+        self._join_pairs(self._first_with_content[contents[~is_first]], images[~is_first])
+
+    def find_keys(self) -> None:
+        """After the last `join` and `note_contents`, each root takes the least hash in its group."""
+        for images in scan(len(self._parent)):
+            members = images[self._parent[images] != images]
+            np.minimum.at(self._group_of_root, self._roots(members), self._group_of_root[members])
 
     def key(self, first_images: Ints, text_hashes: Ints) -> Ints:
         """The least hash among the images of each sample's group, or else its text's. No order matters."""

@@ -15,7 +15,7 @@ from gpucache.sources.source import ReadOptions, Source
 from gpucache.store.cache import Cache
 from gpucache.store.index import scan
 from gpucache.store.manifest import MANIFEST, MARKER, read_manifest
-from gpucache.store.parts import read_part
+from gpucache.store.parts import Hashes, read_part
 from gpucache.store.records import record_columns, record_example, record_text
 
 _RECORDS_AT_ONCE = 256
@@ -89,9 +89,9 @@ class CacheSource(Source):
                     example = with_details(example, stored.details)
                     yield ReadRow(self._origin(origin.source), origin.row, example, record_columns(record))
 
-    def _image_hashes(self) -> np.ndarray[tuple[int], np.dtype[np.uint64]]:
+    def _image_hashes(self) -> Hashes:
         parts = (read_part(self.cache.folder, file.name) for file in self.cache.manifest.parts)
-        return np.fromiter((stamp.hash or 0 for part in parts for stamp in part.images.stamps), np.uint64)
+        return np.concatenate([part.images.hashes for part in parts])
 
     def _origin(self, name: str) -> Source:
         if name not in self._origins:

@@ -15,7 +15,8 @@ from gpucache.sources.reader import ReadRow
 from gpucache.sources.values import simplified
 from gpucache.store.columns import ColumnPacker
 from gpucache.store.hashes import example_content, numbering_hash, rejection_content, row_hash
-from gpucache.store.parts import ImageStamp, Lookups, Origin, Part
+from gpucache.store.parts import Lookups, Origin, Part
+from gpucache.store.stamps import ImageStamp, Stamps
 
 # A chunk may be this share of all that came before it, within the bounds below. So a small set uses every
 # worker, and a huge one has few files.
@@ -47,7 +48,7 @@ class Chunk:
         return len(self.examples)
 
     def all_lookups(self) -> Lookups:
-        return Lookups(list(self.lookups), self.working_folder)
+        return Lookups(Stamps.of(self.lookups), self.working_folder)
 
     @property
     def numbering(self) -> str:

@@ -17,7 +17,8 @@ from gpucache.sources.storage import Storage
 from gpucache.store.files import File, open_checked, seal
 from gpucache.store.hashes import ROW_HASH_BYTES, columns_hash, image_hash
 from gpucache.store.manifest import FORMAT_VERSION, Manifest
-from gpucache.store.parts import ImageStamp, Part, origin_of, parts_by_first_row, read_part, write_part
+from gpucache.store.parts import Part, origin_of, parts_by_first_row, read_part, write_part
+from gpucache.store.stamps import ImageStamp, Stamps
 from gpucache.store.verify import is_whole
 
 _HASHED_AT_ONCE = 16
@@ -101,7 +102,7 @@ class EarlierWork:
         # Overwriting is also the cure for damage, and this part may take images from a damaged shard.
         return part if not self._job.overwrite or all(map(self._is_whole, part.shards())) else None
 
-    def _compare(self, part: Part, chunk: Chunk) -> list[ImageStamp] | None:
+    def _compare(self, part: Part, chunk: Chunk) -> Stamps | None:
         """Fresh stamps if the part holds, and None if the chunk only needs doing again."""
         if part.row_hashes != chunk.row_hashes:
             self._require_same_rows(part, chunk)
@@ -109,7 +110,7 @@ class EarlierWork:
             return None
         pairs = zip(part.images.stamps, chunk.new_images, strict=True)
         stamps = list(self._overlapper.map(lambda pair: self._restamp(*pair), pairs, _HASHED_AT_ONCE))
-        return None if None in stamps else [stamp for stamp in stamps if stamp is not None]
+        return None if None in stamps else Stamps.of(filter(None, stamps))
 
     def _require_same_rows(self, part: Part, chunk: Chunk) -> None:
         for row in range(len(chunk)):

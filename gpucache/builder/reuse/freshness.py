@@ -14,8 +14,9 @@ from gpucache.sources.source import Source
 from gpucache.sources.storage import Storage
 from gpucache.store.hashes import source_stamp
 from gpucache.store.manifest import FORMAT_VERSION, Manifest, SourceStamp
-from gpucache.store.parts import ImageStamp, read_part
+from gpucache.store.parts import read_part
 from gpucache.store.settings import POLICY_DEFAULTS, differences
+from gpucache.store.stamps import ImageStamp
 
 
 def stale(job: Job, change: str) -> StaleCacheError:

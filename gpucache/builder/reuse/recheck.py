@@ -46,7 +46,7 @@ def _stored_by_row(job: Job, records: PartRecords) -> dict[int, list[Stored]]:
     contents = ShardReader(job.out, [records.shard]).read(records.samples)
     spans: Iterator[Any] = iter(records.spans.tolist())
     for row, content, count in zip(
-        records.sample_rows, contents, records.samples["spans"].tolist(), strict=True
+        records.sample_rows.tolist(), contents, records.samples["spans"].tolist(), strict=True
     ):
         by_row.setdefault(row, []).append(
             (record_ids(content).tolist(), list(itertools.islice(spans, count)))

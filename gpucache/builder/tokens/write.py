@@ -15,7 +15,7 @@ from gpucache.recipes.tasks.protocol import Turns
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
 from gpucache.store.index import SAMPLE, SLOT, SPAN, entries_of
-from gpucache.store.parts import Failure, PartRecords, rows_of
+from gpucache.store.parts import Counts, Failure, PartRecords, rows_of
 from gpucache.store.records import RecordText, TokenIds, pack_record
 from gpucache.store.shard_writer import ShardWriter
 
@@ -54,7 +54,7 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
         samples=samples,
         slots=entries_of(SLOT, len(columns.images), image=columns.images, position=columns.positions),
         spans=entries_of(SPAN, len(starts), start=starts, end=ends),
-        sample_rows=sample_rows,
+        sample_rows=np.array(sample_rows, np.uint32),
         failures=failures,
         token_ids=_distinct(all_ids),
         notes=dict(notes),
@@ -105,11 +105,10 @@ class _IndexColumns:
         self.spans.extend(tokens.spans)
 
 
-def _distinct(all_ids: list[TokenIds]) -> list[int]:
+def _distinct(all_ids: list[TokenIds]) -> Counts:
     if not all_ids:
-        return []
+        return np.zeros(0, np.uint32)
     ids = np.concatenate(all_ids)
     occurs = np.zeros(int(ids.max()) + 1, bool)
     occurs[ids] = True
-    distinct: list[int] = np.flatnonzero(occurs).tolist()
-    return distinct
+    return np.flatnonzero(occurs).astype(np.uint32)
