@@ -13,6 +13,8 @@ _TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
 
 
 class ArrowSource(FileSource):
+    most_piece_bytes = 1 << 30  # `save_to_disk` writes files of half of that
+
     def rows(self) -> Iterator[Row]:
         import pyarrow as pa
 
@@ -34,7 +36,7 @@ class ArrowSource(FileSource):
             with self.binary() as stream:
                 yield from ipc.open_stream(stream)
             return
-        with self._storage.open(self.name, seekable=True) as stream:
+        with self._storage.open(self.location, seekable=True) as stream:
             file = ipc.open_file(stream)
             for number in range(file.num_record_batches):
                 yield file.get_batch(number)

@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import lzma
@@ -10,13 +11,15 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from gpucache.errors import DataError, RowError
-from gpucache.sources.source import ReadOptions, Source, has_more_bytes
+from gpucache.sources.source import WHOLE, Bounds, ReadOptions, Source, has_more_bytes
 from gpucache.sources.storage import Storage, is_url
 
 _HEAD_BYTES = 1 << 18
+_MAGIC_BYTES = 8
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
@@ -34,25 +37,51 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class FileSource(Source):
+    # A worker reads a piece to its end, and keeps the rows on disk, before any of them is built.
+    most_piece_bytes = 64 << 20
+
     def __init__(self, name: str, options: ReadOptions) -> None:
         self._storage = Storage(options.storage_options)
-        stat = self._storage.stat(name)
-        location = name if is_url(name) else os.path.abspath(name)
-        stamp = f"{location} {stat.size} {stat.version}" if stat.version else None
-        super().__init__(name, os.path.dirname(location), options, size=stat.size, stamp=stamp)
+        self._stat = stat = self._storage.stat(name)
+        # A worker may have another working folder.
+        self.location = name if is_url(name) else str(Path(name).absolute())
+        tidied = name if is_url(name) else os.path.abspath(name)
+        stamp = f"{tidied} {stat.size} {stat.version}" if stat.version else None
+        super().__init__(name, os.path.dirname(tidied), options, size=stat.size, stamp=stamp)
+
+    def divide(self) -> list[Bounds]:
+        return [WHOLE] if self.size <= self.most_piece_bytes else []
+
+    def require_unchanged(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._storage.stat(self.location) == self._stat:
+                return
+        raise DataError(f"{self.name} changed while it was being read. Run the same command again.")
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        try:
+            with self._storage.open(self.location) as file:
+                yield file
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise DataError(f"{self.name} cannot be read to its end: {error}. Copy it again.") from error
 
     @contextlib.contextmanager
     def binary(self) -> Iterator[io.BufferedReader]:
         """The content, decompressed if need be."""
-        try:
-            with self._storage.open(self.name) as file:
-                stream: Any = io.BufferedReader(_Metered(file, self), _HEAD_BYTES)
-                for magic, decompress in _COMPRESSIONS.items():
-                    if stream.peek(8).startswith(magic):
-                        stream = io.BufferedReader(decompress(stream), _HEAD_BYTES)
-                yield stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise DataError(f"{self.name} cannot be read to its end: {error}. Copy it again.") from error
+        with self.opened() as file:
+            stream: Any = io.BufferedReader(Metered(file, self), _HEAD_BYTES)
+            for magic, decompress in _COMPRESSIONS.items():
+                if stream.peek(_MAGIC_BYTES).startswith(magic):
+                    stream = io.BufferedReader(decompress(stream), _HEAD_BYTES)
+            yield stream
+
+    def is_compressed(self) -> bool:
+        with self.opened() as file:
+            return file.read(_MAGIC_BYTES).startswith(tuple(_COMPRESSIONS))
+
+    def is_utf8(self) -> bool:
+        return codecs.lookup(self._encoding).name in ("utf-8", "utf-8-sig")
 
     def head(self) -> bytes:
         with self.binary() as stream:
@@ -61,7 +90,7 @@ class FileSource(Source):
     @contextlib.contextmanager
     def text(self) -> Iterator[TextIO]:
         """The content as text, with every kind of line end read as a newline."""
-        encoding = self._encoding(self.head())
+        encoding = self._encoding
         try:
             with self.binary() as stream:
                 yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
@@ -81,7 +110,9 @@ class FileSource(Source):
                 pass
             yield self.options.row_too_long()
 
-    def _encoding(self, head: bytes) -> str:
+    @functools.cached_property
+    def _encoding(self) -> str:
+        head = self.head()
         for mark, encoding in _BYTE_ORDER_MARKS.items():
             if head.startswith(mark):
                 return encoding
@@ -110,20 +141,22 @@ class FileSource(Source):
                 )
 
 
-class _Metered(io.RawIOBase):
-    """Reports the share of a file that has been read, whatever is layered on top."""
+class Metered(io.RawIOBase):
+    """Reports the share of a file that has been read, whatever is layered on top. It may end early."""
 
-    def __init__(self, file: BinaryIO, source: Source) -> None:
+    def __init__(self, file: BinaryIO, source: Source, position: int = 0, end: int | None = None) -> None:
         self._file = file
         self._source = source
-        self._position = 0
+        self._position = position
+        self._end = end
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        wanted = len(buffer) if self._end is None else min(len(buffer), self._end - self._position)
         try:
-            content = self._file.read(len(buffer))
+            content = self._file.read(wanted)
         except Exception as error:  # each file system raises its own client's errors
             raise OSError(str(error) or type(error).__name__) from error
         buffer[: len(content)] = content

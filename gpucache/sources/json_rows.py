@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from gpucache.errors import DataError, RowError
-from gpucache.sources.file_source import FileSource
 from gpucache.sources.json_stream import DECODER, JsonStream, exceeds_depth, too_deep
 from gpucache.sources.json_wrappers import (
     array_rows,
@@ -16,8 +15,9 @@ from gpucache.sources.json_wrappers import (
     is_keyed_by_ids,
     keyed_rows,
 )
+from gpucache.sources.line_source import LineError, LineSource
 from gpucache.sources.messages import as_messages
-from gpucache.sources.source import ReadOptions, Row
+from gpucache.sources.source import WHOLE, ReadOptions, Row
 
 T = TypeVar("T")
 
@@ -26,9 +26,9 @@ _LARGEST_LONE_ROW = 1 << 20  # bytes of a file that is parsed whole to see wheth
 _FIRST_MESSAGE = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')
 
 
-class JsonSource(FileSource):
+class JsonSource(LineSource):
     def rows(self) -> Iterator[Row]:
-        if self._is_json_lines():
+        if self.bounds != WHOLE or self.has_a_row_on_each_line():
             yield from self._line_rows()
             return
         with self.text() as text:
@@ -37,7 +37,7 @@ class JsonSource(FileSource):
                 yield as_row(value)
                 stream.rows += 1
 
-    def _is_json_lines(self) -> bool:
+    def has_a_row_on_each_line(self) -> bool:
         with self.text() as text:
             lines = (line for line in self.lines(text) if isinstance(line, RowError) or line.strip())
             first = next(lines, "")
@@ -56,15 +56,11 @@ class JsonSource(FileSource):
             )
 
     def _line_rows(self) -> Iterator[Row]:
-        with self.text() as text:
-            for number, line in enumerate(self.lines(text), 1):
-                if isinstance(line, str) and line.isspace():
-                    continue
-                row = line if isinstance(line, RowError) else parse_row(line, self.options)
-                if isinstance(row, RowError):
-                    yield RowError(row.kind, f"line {number}: {row.detail}")
-                else:
-                    yield row
+        for line in self.counted_lines():
+            if isinstance(line, str) and line.isspace():
+                continue
+            row = line if isinstance(line, RowError) else parse_row(line, self.options)
+            yield LineError(row.kind, row.detail, self.lines_read) if isinstance(row, RowError) else row
 
     def _document_values(self, stream: JsonStream) -> Iterator[Any]:
         if stream.peek() == "{":

@@ -15,7 +15,6 @@ from gpucache.sources.source import ReadOptions, Source
 Converter = Callable[[Mapping[str, Any], Source], Reading]
 
 _ROWS_BEFORE_GIVING_UP = 200
-_MOST_IGNORED_KEYS = 1000
 
 
 class ReadRow(NamedTuple):
@@ -29,25 +28,35 @@ class ReadRow(NamedTuple):
 
 
 def read_by_schema(sources: Sequence[Source]) -> Iterator[ReadRow]:
-    """Also counts the keys that are ignored, and insists that each mapped column exists somewhere."""
-    options = sources[0].options
-    keys_seen: dict[str, Any] = {}
+    for source in sources:
+        yield from read_source_by_schema(source)
+    require_rows_and_columns(sources)
+
+
+def read_source_by_schema(source: Source) -> Iterator[ReadRow]:
+    """Also counts the keys that are ignored."""
+    options = source.options
 
     @functools.lru_cache(maxsize=1024)
     def look_at(keys: tuple[Any, ...]) -> None:
-        keys_seen.update((normalise(key), key) for key in keys)
+        source.keys_seen.update((normalise(key), key) for key in keys)
 
     def convert(row: Mapping[str, Any], source: Source) -> Reading:
         if options.columns:
             look_at(tuple(row))
         reading = read_row(source.restored(row), options, source.notes)
-        for key in map(str, reading.unread):
-            if key in source.ignored or len(source.ignored) < _MOST_IGNORED_KEYS:
-                source.ignored[key] += 1
+        for key in reading.unread:
+            source.count_ignored(str(key))
         return reading
 
-    yield from read_rows(sources, convert)
-    mapped = options.columns.items()
+    return _read_source(source, convert)
+
+
+def require_rows_and_columns(sources: Sequence[Source]) -> None:
+    """Once they have been read by schema. Each mapped column must exist somewhere."""
+    _require_rows(sources)
+    keys_seen = {name: key for source in sources for name, key in source.keys_seen.items()}
+    mapped = sources[0].options.columns.items()
     if absent := [f"{name}={column}" for name, column in mapped if normalise(column) not in keys_seen]:
         files = sources[0].name
         if len(sources) > 1:
@@ -60,12 +69,13 @@ def read_by_schema(sources: Sequence[Source]) -> Iterator[ReadRow]:
 
 def read_rows(sources: Sequence[Source], convert: Converter) -> Iterator[ReadRow]:
     """Every row, as examples or as the reason why it is none."""
-    is_empty = True
     for source in sources:
-        for row in _read_source(source, convert):
-            is_empty = False
-            yield row
-    if is_empty:
+        yield from _read_source(source, convert)
+    _require_rows(sources)
+
+
+def _require_rows(sources: Sequence[Source]) -> None:
+    if not any(source.rows_read for source in sources):
         names = ", ".join(source.name for source in sources)
         raise DataError(f"{names} is empty: no rows and no keys were found. {_SCHEMA_ADVICE}")
 
@@ -73,9 +83,10 @@ def read_rows(sources: Sequence[Source], convert: Converter) -> Iterator[ReadRow
 def _read_source(source: Source, convert: Converter) -> Iterator[ReadRow]:
     """Raises if none of its rows, or of its first many, has a known schema."""
     first_keys: list[str] | None = None
-    all_unknown = True
+    all_unknown = source.rows_read == 0
     is_read_as_it_is = not any(source.options.naming)
-    for number, row in enumerate(source.rows(), 1):
+    for number, row in enumerate(source.rows(), source.rows_read + 1):
+        source.rows_read = number
         reading = row if isinstance(row, RowError) else _convert(row, source, number, convert)
         if number == 1:
             first_keys = list(row) if isinstance(row, Mapping) else []

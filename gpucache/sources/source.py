@@ -1,8 +1,10 @@
 """What every container provides: a named stream of rows, and how far it has got."""
 
 import collections
+import copy
 import functools
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +14,24 @@ from gpucache.sources.names import normalise
 
 # A row that its container cannot parse is yielded as the error, so that it is counted and the rest go on.
 Row = Mapping[str, Any] | RowError
+
+PIECES_WANTED = 32  # of a file, unless they would be too small or too large
+_MOST_IGNORED_KEYS = 1000
+
+
+class Bounds(NamedTuple):
+    """Of a piece of a source, in a unit that its container chooses."""
+
+    start: int
+    stop: int | None  # None for the source's end
+
+
+WHOLE = Bounds(0, None)
+
+
+def bounds_from(starts: Iterable[int]) -> list[Bounds]:
+    edges: list[Any] = [*starts, None]
+    return [Bounds(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 class Naming(NamedTuple):
@@ -51,7 +71,11 @@ def has_more_bytes(text: str, most: int) -> bool:
 
 
 class Source:
-    """Subclasses implement `rows`, and keep `progress` up to date if they can."""
+    """Subclasses implement `rows`, and keep `progress` up to date if they can.
+
+    One that workers can read also implements `divide`, and its `rows` keeps within `bounds`. Each worker then
+    reads a `piece`, and the source is to `absorb` these in their order.
+    """
 
     def __init__(self, name: str, base: str, options: ReadOptions, *, size: int, stamp: str | None) -> None:
         self.name = name
@@ -59,12 +83,19 @@ class Source:
         self.options = options
         self.size = size
         self.stamp = stamp  # cheap to get, and changes when the content may have; None if nothing can tell
-        self.progress = 0.0
         self.repeatable = True  # whether earlier work on it may be reused
+        self.own_error: BaseException | None = None  # what the user's code has raised, to be passed on
+        self.remarks: list[str] = []  # for the summary, on how it was found
+        self.bounds = WHOLE
+        self.reset_counts()
+
+    def reset_counts(self) -> None:
+        self.progress = 0.0
+        self.rows_read = 0
+        self.lines_read = 0
+        self.keys_seen: dict[str, Any] = {}  # by their normalised names, and only if columns are mapped
         self.ignored = collections.Counter[str]()  # how many rows had each key that no field reads
         self.notes = collections.Counter[str]()  # counts for the build's summary
-        self.own_error: BaseException | None = None  # what the user's code has raised, to be passed on
-        self.remarks: list[str] = []  # for the summary too, on how it was found
 
     def rows(self) -> Iterator[Row]:
         raise NotImplementedError
@@ -72,3 +103,31 @@ class Source:
     def restored(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         """The row as it was before this container changed it, as far as that can be known."""
         return row
+
+    def count_ignored(self, key: str, rows: int = 1) -> None:
+        if key in self.ignored or len(self.ignored) < _MOST_IGNORED_KEYS:
+            self.ignored[key] += rows
+
+    def divide(self) -> list[Bounds]:
+        """Into pieces that other processes can read, or into none."""
+        return []
+
+    def piece(self, bounds: Bounds) -> "Source":
+        """It counts its rows and its lines from 1."""
+        piece = copy.copy(self)
+        piece.bounds = bounds
+        piece.reset_counts()
+        return piece
+
+    def absorb(self, piece: "Source") -> None:
+        """Count what was counted in the piece, as if it had been read here."""
+        self.progress = max(self.progress, piece.progress)
+        self.rows_read += piece.rows_read
+        self.lines_read += piece.lines_read
+        self.keys_seen.update(piece.keys_seen)
+        self.notes.update(piece.notes)
+        for key, rows in piece.ignored.items():
+            self.count_ignored(key, rows)
+
+    def require_unchanged(self) -> None:
+        """Pieces fit together only if they are of the same content."""

@@ -40,6 +40,8 @@ class _Member(NamedTuple):
 
 
 class TarSource(FileSource):
+    most_piece_bytes = 2 << 30
+
     def rows(self) -> Iterator[Row]:
         done = 0
         earlier: dict[

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 from gpucache.errors import RowError
-from gpucache.sources.file_source import FileSource
+from gpucache.sources.line_source import LineSource
 from gpucache.sources.source import Row
 
 
-class TextSource(FileSource):
+class TextSource(LineSource):
     def rows(self) -> Iterator[Row]:
-        with self.text() as text:
-            for line in self.lines(text):
-                if isinstance(line, RowError):
-                    yield line
-                elif line.strip():
-                    yield {"text": line.removesuffix("\n")}
+        for line in self.counted_lines():
+            if isinstance(line, RowError):
+                yield line
+            elif line.strip():
+                yield {"text": line.removesuffix("\n")}
