@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from gpucache.builder.arguments import (
 from gpucache.builder.coordinator import run_build
 from gpucache.builder.job import ImagePolicy, Job
 from gpucache.builder.read.cache_rows import CacheSource, is_cache
+from gpucache.builder.read.inputs import Inputs
 from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.recipes import own
 from gpucache.recipes.chat.options import ChatOptions
@@ -36,9 +37,8 @@ from gpucache.recipes.registry import BYTES_MODEL, is_built_in
 from gpucache.sources.discover import Data, open_sources
 from gpucache.sources.example import Example
 from gpucache.sources.reader import ReadRow, read_by_schema
-from gpucache.sources.source import ReadOptions, Source
+from gpucache.sources.source import ReadOptions
 from gpucache.sources.storage import is_url
-from gpucache.store.cache import Cache
 from gpucache.store.settings import as_json
 
 _ROWS_PEEKED = 256
@@ -121,8 +121,8 @@ def build_cache(
         max_json_depth=max_json_depth,
         max_images=max_images,
     )
-    sources, rows, caches_read = _open(data, reading, fingerprint)
-    schema, rows = _peek_schema(rows, maps_img="img" in (columns or {}))
+    inputs = _open(data, reading, fingerprint)
+    schema, rows = _peek_schema(inputs.rows, maps_img="img" in (columns or {}))
     overrides = as_json(dict(processor_options or {}))
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
@@ -151,14 +151,12 @@ def build_cache(
         overwrite=overwrite,
         quiet=quiet,
     )
-    run_build(job, sources, rows, caches_read)
+    run_build(job, inputs._replace(rows=rows))
     return job.out
 
 
-def _open(
-    data: Data, reading: ReadOptions, fingerprint: str | None
-) -> tuple[Sequence[Source], Iterator[ReadRow], list[Cache]]:
-    """The sources, their rows, and the caches among them. Caches come first, and files may add rows."""
+def _open(data: Data, reading: ReadOptions, fingerprint: str | None) -> Inputs:
+    """Caches come first, and files may add rows."""
     names: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
     cached = [CacheSource(os.fspath(name), reading) for name in itertools.takewhile(is_cache, names)]
     others = names[len(cached) :]
@@ -166,7 +164,8 @@ def _open(
         raise OptionError(f"{misplaced} is a cache. Name it before the files whose rows are to follow it.")
     files = [] if cached and not others else open_sources(others if cached else data, reading, fingerprint)
     readers = [source.read() for source in cached] + ([read_by_schema(files)] if files else [])
-    return [*cached, *files], itertools.chain(*readers), [source.cache for source in cached]
+    caches = [source.cache for source in cached]
+    return Inputs([*cached, *files], itertools.chain(*readers), caches, is_by_schema=not cached)
 
 
 def _peek_schema(rows: Iterator[ReadRow], *, maps_img: bool) -> tuple[str, Iterator[ReadRow]]:

@@ -1,47 +1,37 @@
-"""Runs a build: owns the folder, reads the rows, hands out chunks, and publishes the result."""
+"""Runs a build: owns the folder, has the parts built, and publishes the result."""
 
-import contextlib
 import os
-import queue
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
 from gpucache._text import human_bytes
+from gpucache.builder.dispatch import build_parts
 from gpucache.builder.job import Job
 from gpucache.builder.publish.assembly import Assembly
 from gpucache.builder.publish.compaction import compacted
 from gpucache.builder.publish.manifest import make_manifest
 from gpucache.builder.publish.rejections import require_few_rejections
-from gpucache.builder.read.chunks import Chunker
-from gpucache.builder.read.media import MediaFinder
-from gpucache.builder.reuse.earlier_work import EarlierWork
+from gpucache.builder.read.inputs import Inputs
+from gpucache.builder.reuse.candidates import Candidates
 from gpucache.builder.reuse.freshness import is_current, require_same_settings, stale
 from gpucache.builder.reuse.old_images import catalogue_of
-from gpucache.builder.scratch import Scratch
+from gpucache.builder.scratch import clean_scratch
 from gpucache.builder.summary import summary
-from gpucache.builder.tokens.selfcheck import SelfCheck
 from gpucache.builder.workers.executors import open_executor
-from gpucache.builder.workers.interrupts import uninterrupted
-from gpucache.builder.workers.worker import Executor, Worker
+from gpucache.builder.workers.worker import Worker
 from gpucache.errors import CacheError, StaleCacheError
-from gpucache.sources.reader import ReadRow, progress
 from gpucache.sources.source import Source
 from gpucache.store.cache import Cache
-from gpucache.store.files import File, new_path, open_checked
+from gpucache.store.files import new_path, open_checked
 from gpucache.store.folder import owning, publish, sweep
 from gpucache.store.manifest import MANIFEST, REJECTED, Manifest, read_manifest
 
 
-def run_build(
-    job: Job, sources: Sequence[Source], rows: Iterator[ReadRow], caches_read: Sequence[Cache] = ()
-) -> Manifest:
-    """`caches_read` are those among the sources."""
+def run_build(job: Job, inputs: Inputs) -> Manifest:
+    sources = inputs.sources
     began = time.monotonic()
     version_before = _manifest_version(job.out)
     try:
@@ -56,7 +46,7 @@ def run_build(
                 manifest = old
                 headline = f"{job.out} is up to date."
             else:
-                manifest = _build(job, sources, rows, caches_read, old, just_built=just_built)
+                manifest = _build(job, inputs, old, just_built=just_built)
                 headline = f"Built {job.out} in {time.monotonic() - began:.1f} s."
                 if old and (old.identity, old.record_shards) == (manifest.identity, manifest.record_shards):
                     headline = f"{job.out} is up to date."
@@ -69,34 +59,22 @@ def run_build(
     return manifest
 
 
-def _build(
-    job: Job,
-    sources: Sequence[Source],
-    rows: Iterator[ReadRow],
-    caches_read: Sequence[Cache],
-    old: Manifest | None,
-    *,
-    just_built: bool,
-) -> Manifest:
+def _build(job: Job, inputs: Inputs, old: Manifest | None, *, just_built: bool) -> Manifest:
     provenance = job.provenance()
-    resume = just_built or all(source.repeatable for source in sources)
-    earlier = EarlierWork(job, provenance.work_digest(), old, resume=resume, is_new=just_built)
+    resume = just_built or all(source.repeatable for source in inputs.sources)
+    candidates = Candidates(job, provenance.work_digest(), old, resume=resume, is_new=just_built)
     draft = new_path(job.out, "draft", "tmp")
     extended = None if job.overwrite else old
-    caches = [(cache.folder, cache.manifest) for cache in caches_read]
-    catalogue = catalogue_of(job, old if job.overwrite else None, caches)
-    with contextlib.ExitStack() as stack:
-        if catalogue is not None:
-            stack.callback(catalogue.path.unlink, missing_ok=True)
+    caches = [(cache.folder, cache.manifest) for cache in inputs.caches]
+    with clean_scratch(job.out):
+        catalogue = catalogue_of(job, old if job.overwrite else None, caches)
         with open_executor(job, Worker(job, provenance.work_digest(), catalogue)) as executor:
-            # Opened after the workers have been forked, and kept after they have ended.
-            scratch = stack.enter_context(contextlib.closing(Scratch(job.out)))
-            parts = _build_parts(job, sources, Chunker(rows, MediaFinder(job), scratch), earlier, executor)
-        if catalogue is not None:
-            parts = compacted(job.out, parts)
-        assembly = Assembly(job.out, scratch, parts, split=_split_of(extended, caches_read))
-        assembly.run(rejected=draft)
-    manifest = make_manifest(job, provenance, assembly, sources, extended)
+            parts, images = build_parts(job, inputs, candidates, executor)
+    if catalogue is not None:
+        parts = compacted(job.out, parts)
+    assembly = Assembly(job.out, parts, images=images, split=_split_of(extended, inputs.caches))
+    assembly.run(rejected=draft)
+    manifest = make_manifest(job, provenance, assembly, inputs.sources, extended)
 
     # If this build fails, an old cache keeps its own list.
     rejected = draft.replace(job.out / ("rejected.new.jsonl" if old else REJECTED))
@@ -121,49 +99,6 @@ def _split_of(extended: Manifest | None, caches_read: Sequence[Cache]) -> str:
 def _is_same_but_for_names(old: Manifest, new: Manifest) -> bool:
     """Then the old one stays, because another rank may be about to open it."""
     return (old.parts, old.sources, old.format_version) == (new.parts, new.sources, new.format_version)
-
-
-def _build_parts(
-    job: Job, sources: Sequence[Source], chunker: Chunker, earlier: EarlierWork, executor: Executor
-) -> list[File]:
-    parts: dict[int, File] = {}  # by first row
-    running: dict[Future[File], range] = {}  # the rows of each
-    # Not `concurrent.futures.wait`: Ctrl-C can leave it holding the futures' locks, and the pool then hangs.
-    finished: queue.SimpleQueue[Future[File]] = queue.SimpleQueue()
-    self_check = SelfCheck(job)
-    with tqdm(desc="Building", unit=" rows", smoothing=0.1, disable=job.quiet) as bar:
-
-        def collect(most_running: int) -> None:
-            while len(running) > most_running:
-                future = finished.get()
-                rows = running.pop(future)
-                parts[rows.start] = future.result()
-                bar.update(len(rows))
-
-        while True:
-            candidates = earlier.load_candidates(chunker.rows)
-            chunk = chunker.take(len(candidates[0].part) if candidates else None)
-            # The empty chunk at the end is compared too: a published part there means that rows were deleted.
-            reused = earlier.reuse(chunk, candidates)
-            if not chunk:
-                break
-            if share := progress(sources):
-                bar.total = max(chunker.rows, round(chunker.rows / share))
-            if reused is not None:
-                parts[chunk.first_row] = reused
-                bar.update(len(chunk))
-                continue
-            if chunk.earlier is None:
-                self_check.run(chunk)
-            chunk.originals = {}
-            submitted = executor.submit(chunk)
-            running[submitted] = range(chunk.first_row, chunker.rows)
-            with uninterrupted():
-                submitted.add_done_callback(finished.put)
-            collect(most_running=executor.workers)
-        bar.total = chunker.rows
-        collect(most_running=0)
-    return [parts[first_row] for first_row in sorted(parts)]
 
 
 def _manifest_version(folder: Path) -> tuple[int, int] | None:

@@ -1,10 +1,29 @@
-"""The coordinator's tables, on disk so that its memory does not grow with the data."""
+"""Files for the time of a build, so that its memory does not grow with the data."""
 
+import contextlib
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 
 from gpucache.errors import RowError
-from gpucache.store.files import new_path
+from gpucache.store.files import OWN_NAME, new_path
+
+
+@contextlib.contextmanager
+def clean_scratch(folder: Path) -> Iterator[None]:
+    """Deletes a killed build's scratch files, which may be large, and afterwards this one's."""
+
+    def delete() -> None:
+        for path in folder.glob("scratch-*.tmp"):
+            if OWN_NAME.fullmatch(path.name):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    delete()
+    try:
+        yield
+    finally:
+        delete()
 
 
 def open_database(path: Path) -> sqlite3.Connection:
@@ -14,33 +33,21 @@ def open_database(path: Path) -> sqlite3.Connection:
     return database
 
 
-class Scratch:
+class FailedImages:
+    """Why each rejected image was, for the rows of later chunks that name it."""
+
     def __init__(self, folder: Path) -> None:
         self._path = new_path(folder, "scratch", "tmp")
         self._database = open_database(self._path)
         self._database.executescript(
-            """
-            PRAGMA cache_size = -16000;
-            CREATE TABLE numbers (key BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
-            CREATE TABLE failures (number INTEGER PRIMARY KEY, kind TEXT, detail BLOB);
-            """
+            "CREATE TABLE failures (number INTEGER PRIMARY KEY, kind TEXT, detail BLOB)"
         )
-        self.images = 0
 
-    def number(self, key: bytes) -> int:
-        """Images are numbered by first appearance."""
-        inserted = self._database.execute("INSERT OR IGNORE INTO numbers VALUES (?, ?)", (key, self.images))
-        if inserted.rowcount:
-            self.images += 1
-            return self.images - 1
-        (number,) = self._database.execute("SELECT number FROM numbers WHERE key = ?", (key,)).fetchone()
-        return int(number)
-
-    def note_failure(self, number: int, kind: str, detail: str) -> None:
+    def note(self, number: int, kind: str, detail: str) -> None:
         encoded = detail.encode("utf-8", "surrogatepass")
         self._database.execute("INSERT INTO failures VALUES (?, ?, ?)", (number, kind, encoded))
 
-    def failure(self, number: int) -> RowError:
+    def reason(self, number: int) -> RowError:
         kind, detail = self._database.execute(
             "SELECT kind, detail FROM failures WHERE number = ?", (number,)
         ).fetchone()

@@ -14,7 +14,7 @@ from tests.support.data import answers, build, contents, rejections, save_pictur
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (4, 4))
+    monkeypatch.setattr("gpucache.builder.read.chunker._ROWS", (4, 4))
 
 
 def test_shards_are_plain_lmdb_holding_the_files_bytes(visualglm_cache):
@@ -31,7 +31,7 @@ def test_samples_and_order_do_not_depend_on_workers_or_chunks(tmp_path, monkeypa
     rows = visualglm_rows(tmp_path, 30)
     rows += [{**row, "label": "again"} for row in rows[::3]]
     whole = build(tmp_path, rows, out="whole")
-    monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (4, 4))
+    monkeypatch.setattr("gpucache.builder.read.chunker._ROWS", (4, 4))
     split = build(tmp_path, rows, out="split", workers=3)
     assert len(read_manifest(split).record_shards) == 10
     assert contents(split) == contents(whole)

@@ -14,13 +14,13 @@ from tests.support.faults import finish, kill_and_resume, kill_rebuilds, start_b
 # Row 60 stops its worker in its tracks while the file `gate` exists.
 GATED = """
 import os, time, gpucache.builder.workers.worker as worker
-call = worker.Worker.__call__
+call = worker.Worker.build
 def gated(self, chunk):
     while chunk.first_row == 56 and os.path.exists({gate!r}):
         open({gate!r} + ".reached", "w").write(str(os.getpid()))
         time.sleep(0.05)
     return call(self, chunk)
-worker.Worker.__call__ = gated
+worker.Worker.build = gated
 """
 
 

@@ -7,7 +7,7 @@ pytest.importorskip("ray")
 
 # The tokenizer kills the first worker that meets row 50, after that chunk's images have been written.
 SCRIPT = """
-import os, signal, sys, gpucache, gpucache.builder.read.chunks
+import os, signal, sys, gpucache, gpucache.builder.build
 from tests.support.visualglm import GlmLikeTokenizer
 
 data, out, died = sys.argv[1:]
@@ -19,7 +19,9 @@ class Deadly(GlmLikeTokenizer):
             os.kill(os.getpid(), signal.SIGKILL)
         return super().encode(text, add_special_tokens)
 
-gpucache.builder.read.chunks._ROWS = 16, 16
+gpucache.builder.read.chunker._ROWS = 16, 16
+gpucache.sources.line_source._PIECE_BYTES = 500, 500
+gpucache.builder.feed.bundled = None  # so only the workers can read
 gpucache.build_cache(data, out=out, model=Deadly(), ray_address="local", workers=2)
 """
 

@@ -16,10 +16,10 @@ from tests.support.visualglm import GlmLikeTokenizer
 @pytest.fixture
 def built(monkeypatch):
     """The rows of each chunk that a worker is given, in chunks of four."""
-    call, chunks = Worker.__call__, []
-    monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (4, 4))
+    call, chunks = Worker.build, []
+    monkeypatch.setattr("gpucache.builder.read.chunker._ROWS", (4, 4))
     monkeypatch.setattr(
-        Worker, "__call__", lambda self, chunk: chunks.append(len(chunk)) or call(self, chunk)
+        Worker, "build", lambda self, chunk, *images: chunks.append(len(chunk)) or call(self, chunk, *images)
     )
     return chunks
 

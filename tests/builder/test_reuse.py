@@ -26,7 +26,7 @@ from tests.support.rows import chat
 def checked(monkeypatch):
     """The images that have been decoded to check them, in chunks of four rows."""
     contents_checked, check = [], write.check_image
-    monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (4, 4))
+    monkeypatch.setattr("gpucache.builder.read.chunker._ROWS", (4, 4))
     monkeypatch.setattr(
         write,
         "check_image",
@@ -114,7 +114,7 @@ def test_an_overwrite_takes_nothing_from_a_damaged_shard(tmp_path, checked):
 
 
 def test_space_is_given_back_once_it_is_a_large_share(tmp_path, checked, monkeypatch):
-    monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (10, 10))
+    monkeypatch.setattr("gpucache.builder.read.chunker._ROWS", (10, 10))
     rows = [{"image": save_picture(tmp_path / f"{n}.jpg", 300, 300, n), "caption": "c"} for n in range(30)]
     before = read_manifest(build(tmp_path, rows)).image_shards
     assert read_manifest(build(tmp_path, rows[2:], overwrite=True)).image_shards == before

@@ -15,7 +15,7 @@ def samples(cache, **options):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_samples_joined_by_images_stay_on_one_side(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (7, 7))
+    monkeypatch.setattr("gpucache.builder.read.chunker._ROWS", (7, 7))
     names = [save_picture(tmp_path / f"{number}.jpg", 8, 8, number) for number in range(60)]
     # Chains of three images, each joined only by the rows at the end; and rows with no image.
     images = (

@@ -68,7 +68,7 @@ def test_an_image_outlives_its_dataset(cache):
 
 @pytest.mark.parametrize("batch_size", [8, 150])
 def test_more_shards_than_open_files(tmp_path, monkeypatch, batch_size):
-    monkeypatch.setattr("gpucache.builder.read.chunks._ROWS", (1, 1))
+    monkeypatch.setattr("gpucache.builder.read.chunker._ROWS", (1, 1))
     cache = build(tmp_path, visualglm_rows(tmp_path, 150))
     script = f"""
 import resource, gpucache

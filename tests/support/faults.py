@@ -15,9 +15,10 @@ from tests.support.data import ROOT, contents
 
 # Chunks of 8 rows make a small build pass through every state that a large one does.
 BUILD = """
-import signal, sys, gpucache.builder.read.chunks, gpucache.builder.build, gpucache.cli
+import signal, sys, gpucache.builder.read.chunker, gpucache.builder.build, gpucache.cli
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
-gpucache.builder.read.chunks._ROWS = 8, 8
+gpucache.builder.read.chunker._ROWS = 8, 8
+gpucache.sources.line_source._PIECE_BYTES = 700, 700
 print(flush=True)
 sys.exit(gpucache.cli.main(sys.argv[1:]))
 """

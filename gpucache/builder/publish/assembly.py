@@ -1,6 +1,7 @@
 """Joins the parts into the index and the list of rejected rows."""
 
 import collections
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -10,7 +11,7 @@ import xxhash
 
 from gpucache._numbers import Flags, Ints, starts_of
 from gpucache.builder.publish.split_groups import NO_IMAGE, SplitGroups
-from gpucache.builder.scratch import Scratch
+from gpucache.builder.scratch import FailedImages
 from gpucache.errors import RowError
 from gpucache.store.files import File
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
@@ -31,11 +32,10 @@ class Assembly:
     A row's fate is settled only here, because its image may have been checked in another chunk.
     """
 
-    def __init__(self, folder: Path, scratch: Scratch, parts: Sequence[File], *, split: str) -> None:
+    def __init__(self, folder: Path, parts: Sequence[File], *, images: int, split: str) -> None:
         self.split = split
         self._folder = folder
-        self._scratch = scratch
-        self._groups = SplitGroups(folder, scratch.images)
+        self._groups = SplitGroups(folder, images)
         self._rows_hash = xxhash.xxh3_64()
         self._images_hash = xxhash.xxh3_64()
         self._last_rejected: object = None
@@ -59,10 +59,14 @@ class Assembly:
         return occurring
 
     def run(self, rejected: Path) -> None:
+        with contextlib.closing(FailedImages(self._folder)) as failed:
+            self._write_tables(rejected, failed)
+
+    def _write_tables(self, rejected: Path, failed: FailedImages) -> None:
         folder = self._folder
         with TableWriter(folder, "images", IMAGE) as images:
             for file in self.parts:
-                self._add_images(read_part(folder, file.name), images)
+                self._add_images(read_part(folder, file.name), images, failed)
         if self.split == "content":
             self._groups.find_keys()
         image_table = Table(folder, images.file, IMAGE)
@@ -74,7 +78,7 @@ class Assembly:
         ):
             for file in self.parts:
                 part = read_part(folder, file.name)
-                accepted = self._settle_rows(part, image_table, log)
+                accepted = self._settle_rows(part, image_table, failed, log)
                 self._add_samples(part, accepted, _Writers(samples, slots, spans))
         self.tables = {
             "samples": samples.file,
@@ -83,7 +87,7 @@ class Assembly:
             "images": images.file,
         }
 
-    def _add_images(self, part: Part, writer: TableWriter) -> None:
+    def _add_images(self, part: Part, writer: TableWriter, failed: FailedImages) -> None:
         images = part.images
         entries = images.entries.copy()
         numbers = [
@@ -97,10 +101,10 @@ class Assembly:
             self._groups.note_contents(part.first_image, images.hashes)
         self.notes.update(images.notes)
         for failure in images.failures:
-            self._scratch.note_failure(failure.number, failure.kind, failure.detail)
+            failed.note(failure.number, failure.kind, failure.detail)
         self._groups.join(part.records.slots["image"], _owners(part.records.samples["slots"]))
 
-    def _settle_rows(self, part: Part, images: Table, log: TextIO) -> Flags:
+    def _settle_rows(self, part: Part, images: Table, failed: FailedImages, log: TextIO) -> Flags:
         """Lists the part's rejected rows, and returns which of its samples have all of their images."""
         records = part.records
         errors = {failure.number: RowError(failure.kind, failure.detail) for failure in records.failures}
@@ -109,7 +113,7 @@ class Assembly:
         for slot in np.flatnonzero(images.take(slot_image)["size"] == 0).tolist():
             sample = slot_owner[slot]
             accepted[sample] = False
-            errors.setdefault(int(records.sample_rows[sample]), self._scratch.failure(int(slot_image[slot])))
+            errors.setdefault(int(records.sample_rows[sample]), failed.reason(int(slot_image[slot])))
 
         origins = list(rows_of(part.origins)) if errors else []
         for row, error in sorted(errors.items()):

@@ -1,6 +1,5 @@
 """Finds the file that a row's image path means."""
 
-import functools
 import os
 import stat
 import sys
@@ -18,6 +17,7 @@ from gpucache.sources.storage import Stat, Storage, is_url, local_stat
 
 MISSING = "missing image"
 UNREADABLE = "unreadable image"
+_FOLDERS_REMEMBERED = 4096
 
 
 class ImageFile(NamedTuple):
@@ -44,8 +44,8 @@ class MediaFinder:
         self._storage = Storage(job.storage_options)
         self._media_dir = job.media_dir
         self._allow_urls = job.allow_urls
-        self._working_folder = os.getcwd()
-        self._real_folder = functools.lru_cache(4096)(os.path.realpath)
+        self._real_folders: dict[str, str] = {}
+        self.working_folder = os.getcwd()
 
     def find(self, reference: ImageRef, base: str) -> ImageFile:
         if isinstance(reference, bytes):
@@ -91,11 +91,11 @@ class MediaFinder:
 
     def _candidates(self, reference: str, base: str) -> Iterator[tuple[str, bool]]:
         """Each place, and whether it follows from the working folder."""
-        folders = [*filter(None, (self._media_dir, base)), self._working_folder]
+        folders = [*filter(None, (self._media_dir, base)), self.working_folder]
         for spelling in _spellings(reference):
             for folder in folders:
                 location = spelling if is_url(spelling) else os.path.join(folder, spelling)
-                is_in_working_folder = folder == self._working_folder and location != spelling
+                is_in_working_folder = folder == self.working_folder and location != spelling
                 yield (location if is_url(location) else _for_file_system(location)), is_in_working_folder
 
     def _resolve(self, location: str) -> tuple[str, Stat]:
@@ -109,6 +109,14 @@ class MediaFinder:
             return os.path.realpath(location), self._storage.stat(location)
         folder, _, name = location.rpartition("/")
         return f"{self._real_folder(folder or '/')}/{name}", local_stat(status)
+
+    def _real_folder(self, folder: str) -> str:
+        real = self._real_folders.get(folder)
+        if real is None:
+            if len(self._real_folders) >= _FOLDERS_REMEMBERED:
+                self._real_folders.clear()
+            real = self._real_folders[folder] = os.path.realpath(folder)
+        return real
 
 
 def unreadable(location: str, failure: OSError) -> RowError:

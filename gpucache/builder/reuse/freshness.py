@@ -14,7 +14,7 @@ from gpucache.sources.source import Source
 from gpucache.sources.storage import Storage
 from gpucache.store.hashes import source_stamp
 from gpucache.store.manifest import FORMAT_VERSION, Manifest, SourceStamp
-from gpucache.store.parts import read_part
+from gpucache.store.parts import Part, origin_of, read_part
 from gpucache.store.settings import POLICY_DEFAULTS, differences
 from gpucache.store.stamps import ImageStamp
 
@@ -23,6 +23,11 @@ def stale(job: Job, change: str) -> StaleCacheError:
     return StaleCacheError(
         f"{job.out} is out of date: {change}. Pass --overwrite (in Python, overwrite=True) to rebuild it."
     )
+
+
+def rows_are_gone(job: Job, part: Part, rows_left: int) -> StaleCacheError:
+    source, number = origin_of(part.origins, rows_left)
+    return stale(job, f"its rows from row {number} of {source} on are gone")
 
 
 def require_same_settings(job: Job, old: Manifest) -> None:

@@ -4,6 +4,7 @@ It also stops if what our batch supervises, once decoded, is not the answers.
 """
 
 import io
+import json
 from collections import Counter
 from collections.abc import Iterator
 
@@ -13,14 +14,16 @@ from PIL import Image
 from gpucache._versions import transformers_release
 from gpucache.builder.images.check import StoredImage, check_image
 from gpucache.builder.job import Job
+from gpucache.builder.read.checks import Checks, details_to_check
 from gpucache.builder.read.chunks import Chunk
+from gpucache.builder.read.media import ImageFile
 from gpucache.builder.tokens.comparison import Case, difference_from_stock
 from gpucache.builder.tokens.write import encode
 from gpucache.errors import DataError, ModelError, RowError
 from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.sources.example import Example, Turn
 from gpucache.sources.storage import Storage
-from gpucache.store.parts import origin_of
+from gpucache.store.parts import origin_of, rows_of
 
 _ROWS_CHECKED = 3
 _MOST_IMAGES_CHECKED = 3
@@ -30,66 +33,54 @@ _PROBE_TOLERANCE, _ROW_TOLERANCE = 1.0, 3.0
 _PROBE_SIZES = ((45, 30), (210, 701), (1300, 1100))
 
 
-class SelfCheck:
-    """Takes the first chunk's rows of a few shapes, and from any chunk those that bring a new detail."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._template = job.recipe.encoder.template()
-        self._is_first_chunk = True
-        self._shapes: set[tuple[int, int]] = set()
-        self._details: set[str] = set()
-
-    def run(self, chunk: Chunk) -> None:
-        if self._is_first_chunk:
-            _require_an_encodable_row(self._job, chunk)
-        if self._template is not None:
-            cases = self._rows(chunk, self._template)
-            for case in (*cases, *(_probes(self._job) if self._is_first_chunk else ())):
-                self._compare(case, self._template)
-        self._is_first_chunk = False
-
-    def _compare(self, case: Case, template: TemplateEncoder) -> None:
-        records = encode(self._job.recipe, case.example, Counter())
-        if isinstance(records, RowError):
-            return
-        ((tokens, _),) = records
-        if difference := difference_from_stock(self._job.recipe.training, template, case, tokens):
-            raise ModelError(
-                f"{case.where}: gpucache and {type(template.processor).__name__} of transformers "
-                f"{transformers_release()} disagree: {difference}. Nothing was built. Upgrade gpucache, "
-                "or use another version of transformers."
-            )
-
-    def _rows(self, chunk: Chunk, template: TemplateEncoder) -> Iterator[Case]:
-        for row in range(len(chunk)) if self._is_first_chunk else chunk.originals:
-            example, image_numbers = chunk.examples[row], chunk.image_numbers[row]
-            if isinstance(example, RowError) or len(image_numbers) > _MOST_IMAGES_CHECKED:
-                continue
-            shape, details = (len(example.turns), len(image_numbers)), _details_of(example)
-            wants_shape = self._is_first_chunk and len(self._shapes) < _ROWS_CHECKED
-            is_new = (wants_shape and shape not in self._shapes) or not details <= self._details
-            if not is_new or template.media_text.is_in(example):
-                continue
-            images = _load_images(self._job, chunk, image_numbers)
-            if images is None:
-                continue
-            self._shapes.add(shape)
-            self._details |= details
-            source, number = origin_of(chunk.origins, row)
-            yield Case(
-                f"{source}, row {number}", example, images, _ROW_TOLERANCE, chunk.originals.get(row, {})
-            )
+def self_check(job: Job, chunk: Chunk, wanted: Checks) -> Checks:
+    """Returns those checks that the chunk had rows for."""
+    passed = wanted & Checks.BASICS
+    if passed:
+        _require_an_encodable_row(job, chunk)
+    template = job.recipe.encoder.template()
+    if template is None or not wanted:
+        return wanted
+    for case in _chosen_rows(job, chunk, template, wanted):
+        _compare(job, case, template)
+        passed |= details_to_check(case.example)
+    if Checks.BASICS in wanted:
+        for case in _probes(job):
+            _compare(job, case, template)
+    return passed
 
 
-def _details_of(example: Example) -> set[str]:
-    present = {
-        "variables": bool(example.variables),
-        "calls": any(turn.tool_calls for turn in example.turns),
-        "reasoning": any(turn.reasoning for turn in example.turns),
-        "exempt": any(turn.exempt for turn in example.turns),
-    }
-    return {name for name, is_present in present.items() if is_present}
+def _compare(job: Job, case: Case, template: TemplateEncoder) -> None:
+    records = encode(job.recipe, case.example, Counter())
+    if isinstance(records, RowError):
+        return
+    ((tokens, _),) = records
+    if difference := difference_from_stock(job.recipe.training, template, case, tokens):
+        raise ModelError(
+            f"{case.where}: gpucache and {type(template.processor).__name__} of transformers "
+            f"{transformers_release()} disagree: {difference}. Nothing was built. Upgrade gpucache, "
+            "or use another version of transformers."
+        )
+
+
+def _chosen_rows(job: Job, chunk: Chunk, template: TemplateEncoder, wanted: Checks) -> Iterator[Case]:
+    """For the basics a few of different shapes, and the first with each detail that is wanted."""
+    shapes: set[tuple[int, int]] = set()
+    for row, (source, number) in zip(chunk.rows, rows_of(chunk.origins), strict=True):
+        example = row.example
+        if isinstance(example, RowError) or len(row.files) > _MOST_IMAGES_CHECKED:
+            continue
+        shape, details = (len(example.turns), len(row.files)), details_to_check(example)
+        is_new_shape = Checks.BASICS in wanted and len(shapes) < _ROWS_CHECKED and shape not in shapes
+        if not (is_new_shape or details & wanted) or template.media_text.is_in(example):
+            continue
+        images = _load_images(job, row.files)
+        if images is None:
+            continue
+        shapes.add(shape)
+        wanted = wanted.without(details)
+        original = json.loads(row.original) if row.original else {}
+        yield Case(f"{source}, row {number}", example, images, _ROW_TOLERANCE, original)
 
 
 def _require_an_encodable_row(job: Job, chunk: Chunk) -> None:
@@ -104,13 +95,10 @@ def _require_an_encodable_row(job: Job, chunk: Chunk) -> None:
         )
 
 
-def _load_images(job: Job, chunk: Chunk, image_numbers: list[int]) -> list[StoredImage] | None:
-    """None if any is of an earlier chunk, or is going to be rejected."""
+def _load_images(job: Job, files: list[ImageFile]) -> list[StoredImage] | None:
+    """None if any is another cache's, or is going to be rejected."""
     images = []
-    for number in image_numbers:
-        if number < chunk.first_image:
-            return None
-        file = chunk.new_images[number - chunk.first_image]
+    for file in files:
         if file.error or file.cached_hash is not None or file.size > job.images.max_image_bytes:
             return None
         try:

@@ -27,7 +27,7 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
     all_ids: list[TokenIds] = []
     with contextlib.closing(ShardWriter(job.out, "records", pack=True)) as shard:
         for row, (source, number) in enumerate(rows_of(chunk.origins)):
-            example = chunk.examples[row]
+            example, kept_columns = chunk.rows[row].example, chunk.rows[row].columns
             records = encode(job.recipe, example, notes)
             if isinstance(records, RowError):
                 failures.append(Failure(row, records.kind, records.detail))
@@ -37,9 +37,7 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
             for tokens, turns in records:
                 ids = np.asarray(tokens.ids)
                 text = RecordText(source, number, tokens.prompt)
-                shard.add(
-                    pack_record(ids, text, turns, example.details(with_any_field=True), chunk.columns[row])
-                )
+                shard.add(pack_record(ids, text, turns, example.details(with_any_field=True), kept_columns))
                 oddities.count_in_labels(tokens, ids, notes)
                 columns.add(tokens, chunk.image_numbers[row])
                 sample_rows.append(row)

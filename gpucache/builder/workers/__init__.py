@@ -1,1 +1,1 @@
-"""Where steps 2 and 3 run: in this process, in forked ones, or on Ray."""
+"""Where pieces are read and chunks are built: in this process, in forked ones, or on Ray."""

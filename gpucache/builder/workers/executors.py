@@ -1,24 +1,25 @@
-"""Where chunks are built: in this process, in forked ones, or on a Ray cluster."""
+"""Where the workers run: in this process, in forked ones, or on a Ray cluster."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any
 
 from gpucache._host import usable_cpus
 from gpucache.builder.job import Job
-from gpucache.builder.read.chunks import Chunk
 from gpucache.builder.workers.interrupts import uninterrupted
 from gpucache.builder.workers.ray_executor import on_ray
-from gpucache.builder.workers.worker import Executor, Worker, worker_died
-from gpucache.store.files import File
+from gpucache.builder.workers.worker import Executor, Task, Worker, worker_died
 
-# One coordinator cannot feed more than this.
+# Each has its own tokenizer and chunk in memory, and a shared host may have hundreds of cores.
 _MOST_DEFAULT_WORKERS = 32
 _worker: Worker | None = None
 
@@ -28,13 +29,13 @@ def open_executor(job: Job, worker: Worker) -> contextlib.AbstractContextManager
         return on_ray(job, worker)
     workers = job.workers or min(usable_cpus(), _MOST_DEFAULT_WORKERS)
     if workers == 1 or multiprocessing.current_process().daemon:  # a daemon may not have children
-        return contextlib.nullcontext(Executor(lambda chunk: _finished(worker(chunk)), 1))
+        return contextlib.nullcontext(Executor(lambda task: _finished(task(worker)), 1))
     return _on_forks(worker, workers)
 
 
-def _finished(file: File) -> Future[File]:
-    future: Future[File] = Future()
-    future.set_result(file)
+def _finished(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
     return future
 
 
@@ -45,9 +46,9 @@ def _on_forks(worker: Worker, workers: int) -> Iterator[Executor]:
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (worker, os.getpid()))
     children = set()
 
-    def submit(chunk: Chunk) -> Future[File]:
+    def submit(task: Task) -> Future[Any]:
         with uninterrupted():
-            return pool.submit(_build, chunk)
+            return pool.submit(_run, task)
 
     try:
         started = pool.submit(int)  # forks now, before the coordinator has threads or torch
@@ -67,7 +68,11 @@ def _on_forks(worker: Worker, workers: int) -> Iterator[Executor]:
 def _adopt(worker: Worker, coordinator: int) -> None:
     global _worker
     _worker = worker
+    gc.freeze()  # or each collection would walk, and so copy, all that the coordinator had made
+    # Pools of threads do not survive a fork.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with, args=(coordinator,), daemon=True).start()
@@ -80,6 +85,6 @@ def _exit_with(coordinator: int) -> None:
     os._exit(1)
 
 
-def _build(chunk: Chunk) -> File:
+def _run(task: Task) -> Any:
     assert _worker is not None
-    return _worker(chunk)
+    return task(_worker)

@@ -4,9 +4,12 @@ Raised inside `concurrent.futures`, it can leave a future's lock held, and the p
 """
 
 import contextlib
+import queue
 import signal
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -23,3 +26,11 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if held:
             handler(*held[0])
+
+
+def wait_for(future: Future[Any]) -> None:
+    """On a queue, where Ctrl-C is safe."""
+    finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    with uninterrupted():
+        future.add_done_callback(finished.put)
+    finished.get()

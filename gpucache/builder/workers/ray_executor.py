@@ -1,16 +1,15 @@
-"""Chunks as Ray tasks. Every node must see the images and the output folder at the same paths."""
+"""The workers as Ray tasks. Every node must see the images and the output folder at the same paths."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from gpucache.builder.job import Job
-from gpucache.builder.read.chunks import Chunk
-from gpucache.builder.workers.worker import Executor, Worker, worker_died
+from gpucache.builder.workers.worker import Executor, Task, Worker, worker_died
 from gpucache.errors import CacheError, OptionError
-from gpucache.store.files import File
 from gpucache.store.manifest import MARKER
 
 _RETRIES = 3
@@ -34,13 +33,13 @@ def on_ray(job: Job, worker: Worker) -> Iterator[Executor]:
             raise OptionError(f"No Ray cluster answers at {job.ray_address!r}: {error}") from None
     try:
         # A task writes under fresh names, so Ray can rerun a lost one, and the sweep removes what it left.
-        task = ray.remote(max_retries=_RETRIES)(_build)
-        shared_worker = ray.put(worker)
+        run = ray.remote(max_retries=_RETRIES)(_run)
+        shared_worker = [ray.put(worker)]  # in a list, or Ray would unpickle it for each task
         marker = str(job.out / MARKER)
 
-        def submit(chunk: Chunk) -> Future[File]:
-            reference: Any = task.remote(shared_worker, chunk, marker)
-            future: Future[File] = reference.future()
+        def submit(task: Task) -> Future[Any]:
+            reference: Any = run.remote(shared_worker, task, marker)
+            future: Future[Any] = reference.future()
             return future
 
         yield Executor(submit, job.workers or max(1, int(ray.cluster_resources().get("CPU", 1))))
@@ -53,10 +52,18 @@ def on_ray(job: Job, worker: Worker) -> Iterator[Executor]:
             ray.shutdown()
 
 
-def _build(worker: Worker, chunk: Chunk, marker: str) -> File:
+def _run(shared_worker: list[Any], task: Task, marker: str) -> Any:
     if not os.path.exists(marker):
         folder = os.path.dirname(marker)
         raise CacheError(
             f"The Ray node {os.uname().nodename} does not see {folder}. Put --out on shared storage."
         )
-    return worker(chunk)
+    return task(_fetched(shared_worker[0]))
+
+
+@functools.lru_cache(maxsize=1)
+def _fetched(reference: Any) -> Worker:
+    import ray
+
+    worker: Worker = ray.get(reference)
+    return worker

@@ -13,6 +13,7 @@ from llamafactory.data.parser import get_dataset_list
 
 from gpucache.builder.coordinator import run_build
 from gpucache.builder.job import ImagePolicy, Job
+from gpucache.builder.read.inputs import Inputs
 from gpucache.errors import OptionError, StaleCacheError
 from gpucache.integrations.llamafactory.examples import read_examples, read_options
 from gpucache.integrations.llamafactory.recipe import make_recipe, recipe_options
@@ -107,7 +108,9 @@ def _build(job: Job, listings: Sequence[Any], data_args: Any) -> None:
             )
             all_sources += sources
             readers.append(read_examples(listing, sources, data_args))
-        run_build(dataclasses.replace(job, overwrite=overwrite), all_sources, itertools.chain(*readers))
+        run_build(
+            dataclasses.replace(job, overwrite=overwrite), Inputs(all_sources, itertools.chain(*readers))
+        )
 
     job.out.parent.mkdir(parents=True, exist_ok=True)
     # Held over both attempts, so that of several ranks that find the cache stale only the first rebuilds it.
