@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import print_table, run_parts
 from tests.support.data import build, chat_rows, write_jsonl
-from tests.support.faults import damage_and_read, kill_and_resume, kill_rebuilds
+from tests.support.faults import damage_and_read, damage_and_rebuild, kill_and_resume, kill_rebuilds
 
 
 def kills(options: argparse.Namespace) -> None:
@@ -29,5 +29,12 @@ def damage(options: argparse.Namespace) -> None:
     print_table(["Bit flips and truncations gave", "trials"], outcomes.items())
 
 
+def damaged_rebuilds(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory(dir=options.scratch) as name:
+        outcomes = damage_and_rebuild(Path(name), chat_rows(Path(name), 90), trials=1000, seed=0)
+    print("\nAll 1,000 overwrites cured the cache.")
+    print_table(["Another that shares its images gave", "trials"], outcomes.items())
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, kills, rebuilds, damage)
+    run_parts(__doc__, kills, rebuilds, damage, damaged_rebuilds)

@@ -9,7 +9,7 @@ import pytest
 from gpucache.builder.workers.interrupts import uninterrupted
 from gpucache.store.manifest import read_manifest
 from tests.support.data import build, contents, visualglm_rows, write_jsonl
-from tests.support.faults import finish, kill_and_resume, kill_rebuilds, start_build
+from tests.support.faults import damage_and_rebuild, finish, kill_and_resume, kill_rebuilds, start_build
 
 # Row 60 stops its worker in its tracks while the file `gate` exists.
 GATED = """
@@ -48,6 +48,11 @@ def test_a_build_killed_at_any_moment_resumes_to_the_same_samples(data, tmp_path
 
 def test_a_rebuild_killed_at_any_moment_leaves_a_whole_cache_and_resumes(data, tmp_path):
     assert kill_rebuilds(data, tmp_path, kills=4, seed=1) >= 1
+
+
+def test_an_overwrite_cures_any_damage_and_a_cache_that_shares_it_is_never_misread(tmp_path):
+    outcomes = damage_and_rebuild(tmp_path, visualglm_rows(tmp_path, 20), trials=40, seed=0)
+    assert outcomes["error"] >= 1
 
 
 @pytest.mark.parametrize(("victim", "status", "sign"), [("worker", 1, "memory"), ("ctrl-c", 130, "resumes")])

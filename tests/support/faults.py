@@ -1,6 +1,7 @@
 """Kills builds and damages caches at random. The tests do a little, and `benchmarks/faults.py` a lot."""
 
 import collections
+import contextlib
 import os
 import random
 import shutil
@@ -11,7 +12,7 @@ import time
 from gpucache import GpuCacheError
 from gpucache.store.manifest import read_manifest
 from gpucache.store.verify import damaged_files
-from tests.support.data import ROOT, contents
+from tests.support.data import ROOT, build, contents, write_jsonl
 
 # Chunks of 8 rows make a small build pass through every state that a large one does.
 BUILD = """
@@ -112,27 +113,56 @@ def kill_rebuilds(data, folder, kills, seed):
     return in_mid_build
 
 
+@contextlib.contextmanager
+def damaged_at_random(cache, rng):
+    """One of its files, each kind as often, with a bit flipped or its end cut off. Links to it suffer too."""
+    kinds = collections.defaultdict(list)
+    for name in ["manifest.json", *(file.name for file in read_manifest(cache).files())]:
+        kinds[name.split("-")[0], name.split(".")[-1]].append(cache / name)
+    path = rng.choice(rng.choice(list(kinds.values())))
+    original = path.read_bytes()
+    spoiled, at = bytearray(original), rng.randrange(len(original))
+    spoiled[at] ^= 1 << rng.randrange(8)
+    path.write_bytes(original[:at] if rng.random() < 0.25 else spoiled)
+    yield path
+    path.write_bytes(original)
+
+
+def outcome_of_reading(cache, expected, damaged):
+    try:
+        found = contents(cache)
+    except GpuCacheError as error:
+        found = str(error)
+    assert found == expected or damaged.name in found
+    return "right data" if found == expected else "error"
+
+
 def damage_and_read(cache, trials, seed):
     """Each trial must give the right data or an error that names the file, and `verify` must find it."""
     rng, expected, outcomes = random.Random(seed), contents(cache), collections.Counter()
     manifest = read_manifest(cache)
-    kinds = collections.defaultdict(list)
-    for name in ["manifest.json", *(file.name for file in manifest.files())]:
-        kinds[name.split("-")[0], name.split(".")[-1]].append(cache / name)
     for _ in range(trials):
-        path = rng.choice(rng.choice(list(kinds.values())))
-        original = path.read_bytes()
-        spoiled, at = bytearray(original), rng.randrange(len(original))
-        spoiled[at] ^= 1 << rng.randrange(8)
-        path.write_bytes(original[:at] if rng.random() < 0.25 else spoiled)
-        try:
-            found = contents(cache)
-        except GpuCacheError as error:
-            found = str(error)
-        assert found == expected or path.name in found
-        outcomes["right data" if found == expected else "error"] += 1
-        if path.name != "manifest.json":
-            (line,) = damaged_files(cache, manifest, int)
-            assert path.name in line
-        path.write_bytes(original)
+        with damaged_at_random(cache, rng) as path:
+            outcomes[outcome_of_reading(cache, expected, path)] += 1
+            if path.name != "manifest.json":
+                (line,) = damaged_files(cache, manifest, int)
+                assert path.name in line
+    return outcomes
+
+
+def damage_and_rebuild(folder, rows, trials, seed):
+    """An overwrite must cure a cache. Returns what became of reading another, which shares its images."""
+    rng, outcomes = random.Random(seed), collections.Counter()
+    first = build(folder, rows, out="first")
+    other = build(folder, first, out="other", recipe="chat", train_on="all")
+    edited = write_jsonl(folder / "edited.jsonl", [rows[-1], *rows])
+    expected, expected_of_other = contents(build(folder, edited, out="clean")), contents(other)
+    for _ in range(trials):
+        with damaged_at_random(first, rng) as path:
+            shutil.copytree(first, folder / "cured", copy_function=os.link)
+            cured = build(folder, edited, out="cured", overwrite=True)
+            assert contents(cured) == expected
+            assert not list(damaged_files(cured, read_manifest(cured), int))
+            shutil.rmtree(cured)
+            outcomes[outcome_of_reading(other, expected_of_other, path)] += 1
     return outcomes
