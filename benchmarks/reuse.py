@@ -7,8 +7,8 @@ import resource
 import statistics
 import tempfile
 from pathlib import Path
-from typing import Any
 
+from benchmarks.cpu_time import MODEL, cpu_seconds
 from benchmarks.data import photo_set
 from benchmarks.harness import interleave, isolated, print_rates, print_table, run_parts, seconds
 from gpucache import CachedDataset, build_cache
@@ -16,22 +16,8 @@ from gpucache.loading.reading import Reader
 from gpucache.recipes.processors import load_processor
 from gpucache.store.manifest import read_manifest
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTOS = 5000
 SAMPLES = 300_000
-
-
-def cpu_seconds(data: Path, out: Path, **options: Any) -> tuple[float, float]:
-    """Of this process, and of its workers."""
-
-    def used() -> list[float]:
-        usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        return [usage.ru_utime + usage.ru_stime for usage in usages]
-
-    own, workers = used()
-    build_cache(data, out=out, quiet=True, workers=2, **options)
-    own_after, workers_after = used()
-    return own_after - own, workers_after - workers
 
 
 def edits(options: argparse.Namespace) -> None:
@@ -40,7 +26,7 @@ def edits(options: argparse.Namespace) -> None:
     table = []
     for name in ("bytes", MODEL):
         model = name if name == "bytes" else load_processor(name)
-        ratios, shares = [], []
+        ratios = []
         for _ in range(options.rounds):
             with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
                 data, out = Path(folder, "train.jsonl"), Path(folder, "cache")
@@ -48,10 +34,14 @@ def edits(options: argparse.Namespace) -> None:
                 first = cpu_seconds(data, out, model=model, media_dir=photos.folder)
                 data.write_text("\n".join(rows), encoding="utf-8")
                 second = cpu_seconds(data, out, model=model, media_dir=photos.folder, overwrite=True)
-            ratios.append(sum(first) / sum(second))
-            shares.append(first[0] / sum(first))
-        table.append([name, f"{statistics.median(ratios):.1f}", f"{statistics.median(shares):.1%}"])
-    print_table(["Model", "First build's CPU time over a rebuild's", "Serial share of the first"], table)
+            ratios.append(first.total / second.total)
+        table.append(
+            [
+                name,
+                f"{statistics.median(ratios):.1f}",
+            ]
+        )
+    print_table(["Model", "First build's CPU time over a rebuild's"], table)
 
 
 def another_model(options: argparse.Namespace) -> None:
