@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from gpucache.store.expansions import ExpansionTable, read_expansions
 from gpucache.store.files import open_checked
 from gpucache.store.index import Index
 from gpucache.store.manifest import Manifest, read_manifest
@@ -31,6 +32,9 @@ class Cache:
     def vocabulary(self) -> dict[int, bytes]:
         """The text of each token ID that occurs in the cache."""
         return read_vocabulary(self.folder, self.manifest.vocabulary)
+
+    def expansions(self) -> ExpansionTable:
+        return read_expansions(self.folder, self.manifest.tables)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The manifest travels too, so that a worker cannot open a later build in the same folder.

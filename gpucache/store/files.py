@@ -21,7 +21,7 @@ OWN_NAME = re.compile(
         for kinds, suffix in [
             ("images|records", "lmdb"),
             ("samples|slots|spans|images", "index"),
-            (r"vocabulary|part-\d+", "msgpack"),
+            (r"vocabulary|expansions|part-\d+", "msgpack"),
             ("draft|scratch", "tmp"),
             ("retired", "json"),
         ]
