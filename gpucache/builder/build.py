@@ -19,13 +19,14 @@ from gpucache.builder.coordinator import run_build
 from gpucache.builder.job import ImagePolicy, Job
 from gpucache.builder.read.cache_rows import CacheSource, is_cache
 from gpucache.builder.read.inputs import Inputs
-from gpucache.errors import OptionError, require_choice, require_integers
+from gpucache.errors import CacheError, OptionError, require_choice, require_integers
 from gpucache.recipes import own
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.compose import RECIPE_CHOICES, default_recipe, make_recipe
 from gpucache.recipes.composed import BuildRecipe
 from gpucache.recipes.processors import (
     context_length,
+    has_images,
     is_name,
     load_processor,
     model_config,
@@ -39,6 +40,7 @@ from gpucache.sources.example import Example
 from gpucache.sources.reader import ReadRow, read_by_schema
 from gpucache.sources.source import ReadOptions
 from gpucache.sources.storage import is_url
+from gpucache.store.manifest import read_manifest
 from gpucache.store.settings import as_json
 
 _ROWS_PEEKED = 256
@@ -126,17 +128,20 @@ def build_cache(
     overrides = as_json(dict(processor_options or {}))
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
+    folder = Path(out).expanduser().absolute()
+    as_built = None if overwrite else _recipe_of_cache_in(folder)
     config: Mapping[str, Any] = {}
     if isinstance(recipe, Recipe):
         chosen = own.for_building(_own_recipe(recipe, model, overrides, chat))
     else:
-        chosen, config = _built_in_recipe(recipe, model, schema, overrides, chat, trust_remote_code)
+        chosen, config = _built_in_recipe(recipe, model, schema, overrides, chat, trust_remote_code, as_built)
     vision = chosen.training.vision
     if store == "fit" and vision.pixels is None:
-        reason = "takes no images" if vision.knows_lengths else "runs its stock processor at load time"
+        takes_images = has_images(chosen.encoder.processor)
+        reason = "runs its stock processor at load time" if takes_images else "takes no images"
         raise OptionError(f"store='fit' does not apply: this model {reason}.")
     job = Job(
-        out=Path(out).expanduser().absolute(),
+        out=folder,
         model=os.fspath(model) if is_name(model) else _name_of(chosen.encoder.processor or recipe),
         recipe=chosen,
         images=policy,
@@ -192,6 +197,7 @@ def _built_in_recipe(
     overrides: Mapping[str, Any],
     chat: ChatOptions,
     trust_remote_code: bool,
+    as_built: str | None,
 ) -> tuple[BuildRecipe, Mapping[str, Any]]:
     """And the model's configuration."""
     if model is None:
@@ -206,7 +212,14 @@ def _built_in_recipe(
     if model == BYTES_MODEL and overrides.keys() == {"max_pixels"}:  # it has a vision, but no image processor
         recipe = make_recipe(choice, processor, chat)
         return BuildRecipe(recipe.encoder, recipe.training.limited(overrides)), config
-    return make_recipe(choice, with_overrides(processor, overrides), chat, config.get("model_type")), config
+    return make_recipe(choice, with_overrides(processor, overrides), chat, config, as_built=as_built), config
+
+
+def _recipe_of_cache_in(folder: Path) -> str | None:
+    try:
+        return read_manifest(folder).recipe
+    except (CacheError, OSError):  # the build will say so, if it matters
+        return None
 
 
 def _own_recipe(recipe: Recipe, model: Any, overrides: Mapping[str, Any], chat: ChatOptions) -> Recipe:

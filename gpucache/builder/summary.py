@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpucache._text import counted, human_bytes, printable
 from gpucache.builder.first_sample import first_sample
-from gpucache.recipes.registry import is_built_in, restore_recipe
+from gpucache.recipes.registry import LEARNED, SLOW, is_built_in, restore_recipe
 from gpucache.store.manifest import (
     FITTED_BYTES_NOTE,
     LABELS_NOTE,
@@ -31,7 +31,7 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
     lines = [
         f"{counted(manifest.samples, 'samples')}, {counted(manifest.images, 'images')}, "
         f"{counted(manifest.tokens, 'text tokens')}, {human_bytes(manifest.size)}",
-        f"recipe {manifest.recipe.removesuffix('/stock')} for {manifest.model}",
+        f"recipe {manifest.recipe.removesuffix('/stock').removesuffix('/learned')} for {manifest.model}",
         rejected,
         *(f"  {count:,} {kind}" for kind, count in manifest.rejections.items()),
         *(counted(count, note) for note, count in notes.items()),
@@ -47,9 +47,13 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
             f"Warning: {unknown_labels / labels:.1%} of the labels are the unknown token, <unk>, "
             "which is all that the model would learn to write there. Use a model that knows this language."
         )
-    if _is_slow_path(manifest):
+    if manifest.recipe == SLOW:
         lines.append(
-            "This is the slow path: the model has no recipe, so its stock processor runs on every batch."
+            "This is the slow path: lengths are unknown, and the stock processor runs on every batch."
+        )
+    if manifest.recipe == LEARNED:
+        lines.append(
+            "Lengths were learned from the stock processor, which finishes the pictures of every batch."
         )
     return [printable(line) for line in lines]
 
@@ -70,12 +74,8 @@ def summary(headline: str, folder: Path, manifest: Manifest, remarks: Sequence[s
 def _needed_arguments(manifest: Manifest) -> list[str]:
     if not is_built_in(manifest.recipe):
         return ["recipe=recipe"]
-    if _is_slow_path(manifest):
+    if manifest.recipe in (LEARNED, SLOW):
         return ["processor=processor"]
     if block_length := restore_recipe(manifest).task.block_length:
         return [f"max_length={min(block_length, max(2, manifest.tokens))}"]
     return []
-
-
-def _is_slow_path(manifest: Manifest) -> bool:
-    return is_built_in(manifest.recipe) and not restore_recipe(manifest).vision.knows_lengths

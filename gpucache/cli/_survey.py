@@ -19,7 +19,7 @@ from gpucache.plan.population import Listed
 from gpucache.plan.sequences import Costs
 from gpucache.plan.steps import Plan
 from gpucache.recipes.composed import TrainingRecipe
-from gpucache.recipes.registry import is_built_in, restore_recipe
+from gpucache.recipes.registry import is_built_in, recipe_of
 from gpucache.recipes.tasks.padding import padded_length
 from gpucache.recipes.tasks.supervised import Supervised
 from gpucache.recipes.visions.as_stored import AsStored
@@ -33,7 +33,7 @@ def open_samples(folder: Path, limits: Mapping[str, int | None]) -> CachedSample
     """Where lengths depend on code that the cache does not hold, the samples are as they are stored."""
     cache = Cache(folder)
     if is_built_in(cache.manifest.recipe):
-        recipe = restore_recipe(cache.manifest)
+        recipe = recipe_of(cache)
         if recipe.vision.knows_lengths:
             return samples_of(cache, recipe.limited(limits))
     if given := [name for name, value in limits.items() if value is not None]:

@@ -38,7 +38,7 @@ class Finisher:
         for view in views:
             images, height, width, _ = view.shape
             count = images * height * width // (cell_height * cell_width)
-            self._write(_upright(view, run.images[0].orientation), cells[start : start + count])
+            self._write(upright(view, run.images[0].orientation), cells[start : start + count])
             start += count
 
     def _write(self, pictures: torch.Tensor, cells: torch.Tensor) -> None:
@@ -89,7 +89,7 @@ def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> 
     mask[real_cells:] = 0
 
 
-def _upright(pictures: torch.Tensor, orientation: int) -> torch.Tensor:
+def upright(pictures: torch.Tensor, orientation: int) -> torch.Tensor:
     if orientation >= FIRST_TRANSPOSED:
         pictures = pictures.transpose(1, 2)
     if FLIPS[orientation]:

@@ -16,7 +16,7 @@ from gpucache.loading.samples.selected import Choice, select
 from gpucache.plan.population import IN_ORDER
 from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.recipe import Recipe
-from gpucache.recipes.registry import restore_recipe
+from gpucache.recipes.registry import recipe_of
 from gpucache.store.cache import Cache
 
 
@@ -58,7 +58,7 @@ class CachedDataset:
     ) -> None:
         choice = _checked_choice(split, val_fraction, split_seed, limit)
         opened = Cache(cache)
-        built = restore_recipe(opened.manifest, recipe)
+        built = recipe_of(opened, recipe)
         limited = built.limited(
             {
                 "max_length": max_length,

@@ -1,4 +1,4 @@
-"""What completes a batch on the decoding threads: a backend, the model's own processor, or nothing."""
+"""What completes a batch on the decoding threads: a backend, the model's own processor, both or nothing."""
 
 import threading
 from concurrent.futures import Future
@@ -6,15 +6,18 @@ from typing import Any, Protocol
 
 import torch
 
+from gpucache.decode.backends.protocol import BackendOptions
 from gpucache.decode.backends.table import AUTO, REFERENCE, automatic_backend
 from gpucache.decode.engine import Engine
 from gpucache.decode.pictures import upright_picture
+from gpucache.decode.stream import SideStream
 from gpucache.decode.threads import Queued, Threads
+from gpucache.decode.whole import WholeDecoder
 from gpucache.errors import OptionError
 from gpucache.loading.batch import Batch
 from gpucache.loading.collation import Encoded
 from gpucache.loading.samples.protocol import SampleSource
-from gpucache.recipes.visions.protocol import BatchProcessor
+from gpucache.recipes.visions.protocol import BatchProcessor, Finisher
 
 # Keys whose tensors are being filled, and the work. A future's value, if it has one, holds more keys.
 Started = tuple[dict[str, torch.Tensor], list[Future[Queued]]]
@@ -35,10 +38,12 @@ def open_stage(source: SampleSource, threads: Threads, backend: str) -> Stage:
     vision = about.recipe.vision
     if not vision.knows_lengths and backend not in (AUTO, REFERENCE):
         raise OptionError(
-            f"backend={backend!r} needs a recipe, and this model's stock processor runs at load time."
+            f"backend={backend!r} does not apply on the slow path, where the stock processor does all."
         )
     if process := vision.batch_processor(about.name):
         return _ProcessorStage(process, threads)
+    if finish := about.has_images and vision.finisher(about.name):
+        return _FinishingStage(finish, threads, backend, source.largest_usual_pixels())
     if vision.pixels is None:
         name = automatic_backend(threads.stream.device)[0] if backend == AUTO else backend
         return _TextStage(name)
@@ -60,6 +65,40 @@ class _BackendStage(Stage):
 
     def close(self) -> None:
         self._engine.close()
+
+
+class _FinishingStage(Stage):
+    """A batch is one piece of work, so as many threads are busy as batches are prefetched."""
+
+    def __init__(self, finish: Finisher, threads: Threads, backend: str, largest_pixels: int) -> None:
+        self._finish = finish
+        self._threads = threads
+        stream = threads.stream
+        if stream.device.type != "cpu" and not finish.works_on_any_device():
+            stream = SideStream(torch.device("cpu"))
+        options = BackendOptions(
+            filter="bilinear", stream=stream, threads=threads.count, largest_pixels=largest_pixels
+        )
+        self._decoder = WholeDecoder(backend, options)
+
+    @property
+    def backend(self) -> str:
+        return self._decoder.chosen.name
+
+    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
+        if not any(encoded.images):
+            return {}, []
+        submit = self._threads.submit_serial if self._decoder.chosen.serial else self._threads.submit
+        return {}, [submit(self._run, encoded, dtype)]
+
+    def close(self) -> None:
+        self._decoder.chosen.close()
+
+    def _run(self, encoded: Encoded, dtype: torch.dtype) -> dict[str, Any]:
+        decoded = iter(self._decoder.decode([image for images in encoded.images for image in images]))
+        pictures = [[next(decoded) for _ in images] for images in encoded.images]
+        geometries = [[image.geometry for image in images] for images in encoded.images]
+        return self._threads.stream.upload_tensors(Batch(self._finish(pictures, geometries)).to(dtype))
 
 
 class _TextStage(Stage):

@@ -1,5 +1,6 @@
 """Composes the built-in recipe for a model, at build time."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,18 +16,23 @@ from gpucache.recipes.encoders.stock import StockEncoder
 from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.recipes.encoders.text import TextEncoder
 from gpucache.recipes.encoders.visualglm import VisualGlmEncoder
-from gpucache.recipes.processors import has_images, pad_id_of, tokenizer_of
-from gpucache.recipes.registry import FAMILIES
+from gpucache.recipes.learning.learn import learned_parts
+from gpucache.recipes.learning.trial import difference_in_trial
+from gpucache.recipes.processors import class_names, has_images, pad_id_of, tokenizer_of
+from gpucache.recipes.registry import FAMILIES, LEARNED, SLOW
 from gpucache.recipes.tasks.pretraining import Pretraining
 from gpucache.recipes.tasks.protocol import Task
 from gpucache.recipes.tasks.seq2seq import Seq2Seq
 from gpucache.recipes.tasks.supervised import Supervised
 from gpucache.recipes.tasks.visualglm import VisualGlmTask
+from gpucache.recipes.unsuitable import require_causal
 from gpucache.recipes.visions.none import NoVision
 from gpucache.recipes.visions.protocol import Vision
 from gpucache.recipes.visions.qwen_vl import QwenVl
 from gpucache.recipes.visions.stock import StockVision
 from gpucache.recipes.visions.visualglm import VisualGlmVision
+
+logger = logging.getLogger("gpucache")
 
 
 def default_recipe(processor: Any, config: Mapping[str, Any], schema: str) -> str:
@@ -47,12 +53,17 @@ def default_recipe(processor: Any, config: Mapping[str, Any], schema: str) -> st
 
 
 def make_recipe(
-    choice: str, processor: Any, options: ChatOptions | None = None, model_type: str | None = None
+    choice: str,
+    processor: Any,
+    options: ChatOptions | None = None,
+    config: Mapping[str, Any] | None = None,
+    *,
+    as_built: str | None = None,
 ) -> BuildRecipe:
-    """`choice` is one of RECIPE_CHOICES."""
+    """`choice` is one of RECIPE_CHOICES. A cache keeps the path that it was built on, named by `as_built`."""
     options = options or ChatOptions()
     if choice == "chat":
-        return _chat(processor, options, model_type)
+        return _chat(processor, options, config or {}, as_built)
     if given := options.given():
         raise OptionError(f"{given[0]} does not apply to the recipe {choice}; it is an option of chat.")
     return _FROM_TOKENIZER[choice](tokenizer_of(processor))
@@ -64,8 +75,10 @@ def compose(name: str, encoder: Encoder, vision: Vision, task: Task) -> BuildRec
     )
 
 
-def _chat(processor: Any, options: ChatOptions, model_type: str | None) -> BuildRecipe:
-    task = Supervised(pad_id=pad_id_of(tokenizer_of(processor)), model_type=model_type)
+def _chat(
+    processor: Any, options: ChatOptions, config: Mapping[str, Any], as_built: str | None
+) -> BuildRecipe:
+    task = Supervised(pad_id=pad_id_of(tokenizer_of(processor)), model_type=config.get("model_type"))
     if isinstance(processor, ByteTokenizer):
         if given := list(options.template_settings()):
             raise OptionError(f"{given[0]} does not apply to the model bytes, which has no chat template.")
@@ -78,15 +91,42 @@ def _chat(processor: Any, options: ChatOptions, model_type: str | None) -> Build
     if not has_images(processor):
         return compose("chat", TemplateEncoder(processor, options), NoVision(), task)
 
-    class_names = {cls.__name__ for cls in type(processor).__mro__}
+    require_causal(class_names(processor), config)
+    recipe = None
+    if as_built not in (LEARNED, SLOW):
+        recipe = _of_a_family(processor, options, task)
+    if recipe is None and as_built != SLOW:
+        recipe = _learned(processor, options, task)
+    return recipe or _slow(processor, options, task)
+
+
+def _of_a_family(processor: Any, options: ChatOptions, task: Supervised) -> BuildRecipe | None:
     for family_class in FAMILIES:
-        if class_names.isdisjoint(family_class.processors):
+        if class_names(processor).isdisjoint(family_class.processors):
             continue
         if family := family_class.from_processor(processor):
             reserved = family_class.reserved_tokens(processor)
-            encoder = TemplateEncoder(processor, options, image_id=family.image_id, reserved=reserved)
+            encoder = TemplateEncoder(
+                processor, options, image_id=family.image_id, reserved=reserved, margins=family.margins
+            )
             return compose(f"chat/{family.name}", encoder, family, task)
+    return None
 
+
+def _learned(processor: Any, options: ChatOptions, task: Supervised) -> BuildRecipe | None:
+    try:
+        encoder, vision = learned_parts(processor, options)
+        key = difference_in_trial(encoder, vision, task)
+        if key is None:
+            return compose(LEARNED, encoder, vision, task)
+        reason = f"its {key} depends on more than each picture's size"
+    except Exception as error:  # a processor is anyone's code
+        reason = repr(error)
+    logger.info("%s takes the slow path: %s", type(processor).__name__, reason)
+    return None
+
+
+def _slow(processor: Any, options: ChatOptions, task: Supervised) -> BuildRecipe:
     if options.train_on == "all":
         raise needs_lengths("train_on='all'")
     stock_encoder = StockEncoder(processor, options)
@@ -97,7 +137,7 @@ def _chat(processor: Any, options: ChatOptions, model_type: str | None) -> Build
         add_special_tokens=stock_encoder.adds_special_tokens,
         dummy_prompt=stock_encoder.dummy_prompt,
     )
-    return compose("chat/stock", stock_encoder, stock_vision, task)
+    return compose(SLOW, stock_encoder, stock_vision, task)
 
 
 def _visualglm(tokenizer: Any) -> BuildRecipe:

@@ -15,6 +15,7 @@ from gpucache.recipes.tasks.cut import Cut
 from gpucache.recipes.tasks.protocol import Packing, Task
 from gpucache.recipes.tokens import Segment, Sequences
 from gpucache.recipes.visions.protocol import Vision
+from gpucache.store.expansions import ExpansionTable
 from gpucache.store.index import IndexView
 from gpucache.store.settings import Settings, stored_settings
 
@@ -61,6 +62,9 @@ class TrainingRecipe:
         return dataclasses.replace(
             self, vision=_with_limits(self.vision, given), task=_with_limits(self.task, given)
         )
+
+    def with_expansions(self, table: ExpansionTable) -> "TrainingRecipe":
+        return dataclasses.replace(self, vision=self.vision.with_expansions(table))
 
     def keeps_all(self, built: "TrainingRecipe", safe_length: int) -> bool:
         """Whether it is certain, without a scan, that these limits leave no sample out."""
@@ -116,7 +120,7 @@ class BuildRecipe:
 
 
 def checked_limits(limits: Limits, allowed: tuple[str, ...], recipe: str) -> dict[str, Any]:
-    recipe = recipe.replace("chat/stock", "chat on the slow path")
+    recipe = recipe.replace("chat/stock", "chat on the slow path").removesuffix("/learned")
     given = {name: value for name, value in limits.items() if value is not None}
     require_integers(1, **given)
     for name in given:
@@ -128,7 +132,7 @@ def checked_limits(limits: Limits, allowed: tuple[str, ...], recipe: str) -> dic
 
 def needs_lengths(option: str) -> OptionError:
     return OptionError(
-        f"{option} needs each sample's length in advance, and this model has no recipe: its stock "
+        f"{option} needs each sample's length in advance, and this cache is on the slow path: the stock "
         "processor decides at load time. Leave the option out."
     )
 

@@ -69,7 +69,8 @@ def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, fo
 
 
 def _setting_differences(manifest: Manifest, recipe: TrainingRecipe, processor: Any) -> list[str]:
-    theirs = make_recipe("chat", processor, ChatOptions.from_settings(manifest.settings)).training
+    options = ChatOptions.from_settings(manifest.settings)
+    theirs = make_recipe("chat", processor, options, as_built=manifest.recipe).training
     # What counts is what this reader knows of the cache. A limit that the loader changed overrules the
     # processor's.
     ours = recipe.settings()

@@ -44,7 +44,7 @@ class Geometry(NamedTuple):
 
     @property
     def ids(self) -> Ints:
-        return _spell(self.tokens)
+        return spell(self.tokens)
 
 
 def unchanged(height: int, width: int) -> Geometry:
@@ -53,7 +53,7 @@ def unchanged(height: int, width: int) -> Geometry:
 
 
 @functools.lru_cache(maxsize=256)
-def _spell(tokens: tuple[tuple[int, int], ...]) -> Ints:
+def spell(tokens: tuple[tuple[int, int], ...]) -> Ints:
     ids, counts = zip(*tokens, strict=True)
     return np.repeat(np.array(ids, np.int64), counts)
 

@@ -24,6 +24,16 @@ def tokenizer_of(processor: Any) -> Any:
     return processor.tokenizer if has_images(processor) else processor
 
 
+def media_tokens(processor: Any) -> list[str]:
+    """Those that a template may write as placeholders."""
+    names = ("image_token", "boi_token", "video_token", "audio_token")
+    return [str(token) for name in names if (token := getattr(processor, name, None))]
+
+
+def class_names(processor: Any) -> set[str]:
+    return {cls.__name__ for cls in type(processor).__mro__}
+
+
 def pad_id_of(tokenizer: Any) -> int:
     """Padding is masked by position, so the end token serves where there is no pad token."""
     for name in ("pad_token_id", "eos_token_id"):

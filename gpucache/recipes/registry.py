@@ -16,6 +16,7 @@ from gpucache.recipes.tasks.seq2seq import Seq2Seq
 from gpucache.recipes.tasks.supervised import Supervised
 from gpucache.recipes.tasks.visualglm import VisualGlmTask
 from gpucache.recipes.visions.family import Family
+from gpucache.recipes.visions.learned import LearnedVision
 from gpucache.recipes.visions.llamafactory import FactoryVision
 from gpucache.recipes.visions.llava import Llava
 from gpucache.recipes.visions.none import NoVision
@@ -24,10 +25,12 @@ from gpucache.recipes.visions.qwen_vl import QwenVl
 from gpucache.recipes.visions.smolvlm import SmolVlm
 from gpucache.recipes.visions.stock import StockVision
 from gpucache.recipes.visions.visualglm import VisualGlmVision
+from gpucache.store.cache import Cache
 from gpucache.store.manifest import Manifest
 from gpucache.store.settings import differences
 
 FAMILIES: tuple[type[Family], ...] = (QwenVl, SmolVlm, Llava)
+LEARNED, SLOW = "chat/learned", "chat/stock"  # the two paths for a processor that has no family
 BYTES_MODEL = "bytes"
 
 
@@ -48,7 +51,8 @@ KINDS = {
     "seq2seq": Kind(_plain(NoVision), Seq2Seq),
     "text": Kind(_plain(NoVision), Pretraining, ("eos_id",)),
     "chat": Kind(_plain(NoVision), Supervised, _CHAT_SETTINGS),
-    "chat/stock": Kind(_plain(StockVision), Supervised, _CHAT_SETTINGS),
+    LEARNED: Kind(_plain(LearnedVision), Supervised, _CHAT_SETTINGS),
+    SLOW: Kind(_plain(StockVision), Supervised, _CHAT_SETTINGS),
     "llamafactory/chat": Kind(_plain(NoVision), Supervised, _CHAT_SETTINGS),
     **{
         f"llamafactory/{family.name}": Kind(
@@ -62,6 +66,13 @@ KINDS = {
 
 def is_built_in(name: str) -> bool:
     return name in KINDS
+
+
+def recipe_of(cache: Cache, users: Recipe | None = None) -> TrainingRecipe:
+    """With all that the build has learned."""
+    recipe = restore_recipe(cache.manifest, users)
+    expansions = cache.expansions()
+    return recipe.with_expansions(expansions) if expansions else recipe
 
 
 def restore_recipe(manifest: Manifest, users: Recipe | None = None) -> TrainingRecipe:

@@ -75,6 +75,7 @@ class PartImages:
     notes: dict[str, int]
     noted: dict[str, list[int]] | None  # the places of the images that each note is about; None in format 1
     shards: list[ImageShard]  # its own, and those of earlier builds that it takes images from
+    expansions: bytes  # of their sizes, as a packed table; empty unless the vision learns them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +189,7 @@ def _to_stored(part: Part) -> dict[str, Any]:
         "record_notes": records.notes,
         "record_shard": records.shard and file_to_stored(records.shard),
         "noted": images.noted,
+        "expansions": images.expansions,
         "image_shards": [(file_to_stored(shard.file), shard.value_bytes) for shard in images.shards],
     }
 
@@ -201,6 +203,7 @@ def _from_stored(fields: Mapping[str, Any]) -> Part:
         failures=_failures(fields["image_errors"]),
         notes=fields["notes"],
         noted=fields["noted"],
+        expansions=fields["expansions"],
         shards=[
             ImageShard(file_from_stored(file), value_bytes) for file, value_bytes in fields["image_shards"]
         ],
@@ -250,6 +253,7 @@ def _from_format_1(fields: Mapping[str, Any]) -> dict[str, Any]:
         "token_ids": np.array(fields["token_ids"], "<u4").tobytes(),
         "record_notes": fields.get("record_notes", {}),
         "noted": None,
+        "expansions": b"",
         "image_shards": [(fields["image_shard"], value_bytes)] if fields["image_shard"] else [],
     }
 

@@ -93,6 +93,7 @@ class ImageWriter:
             for column in ("shard", "size", "offset", "checksum"):
                 entries[column][written_places] = written[column]
             shards[ImageShard(sealed, int(written["size"].sum(dtype=np.int64)))] = len(shards)
+        sizes = set(entries[entries["size"] > 0][["height", "width"]].tolist())
         return PartImages(
             stamps=Stamps.of(stamps),
             hashes=hashes_in(stamps),
@@ -101,6 +102,7 @@ class ImageWriter:
             notes=dict(notes),
             noted=dict(noted),
             shards=list(shards),
+            expansions=self._job.recipe.training.vision.expansions_of(sizes).pack(),
         )
 
     def _found(

@@ -13,6 +13,7 @@ from gpucache._numbers import Flags, Ints, starts_of
 from gpucache.builder.publish.split_groups import NO_IMAGE, SplitGroups
 from gpucache.builder.scratch import FailedImages
 from gpucache.errors import RowError
+from gpucache.store.expansions import ExpansionTable
 from gpucache.store.files import File
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
 from gpucache.store.parts import Counts, Part, read_part, rows_of
@@ -43,6 +44,7 @@ class Assembly:
         self.tables: dict[str, File] = {}
         self.image_shards: dict[File, int] = {}  # with their numbers
         self.record_shards: list[File] = []
+        self.expansions = ExpansionTable.of({})
         self.accepted_rows = self.images = self.tokens = 0
         self._token_occurs = np.zeros(0, bool)
         self.notes = collections.Counter[str]()
@@ -100,6 +102,7 @@ class Assembly:
         if self.split == "content":
             self._groups.note_contents(part.first_image, images.hashes)
         self.notes.update(images.notes)
+        self.expansions = self.expansions.joined(images.expansions)
         for failure in images.failures:
             failed.note(failure.number, failure.kind, failure.detail)
         self._groups.join(part.records.slots["image"], _owners(part.records.samples["slots"]))

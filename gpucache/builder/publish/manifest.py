@@ -11,6 +11,7 @@ from gpucache.builder.publish.assembly import Assembly
 from gpucache.builder.reuse.freshness import source_stamps
 from gpucache.builder.tokens.vocabulary import spellings
 from gpucache.sources.source import Source
+from gpucache.store.expansions import EXPANSIONS, write_expansions
 from gpucache.store.index import Index, scan
 from gpucache.store.manifest import LABELS_NOTE, UNKNOWN_LABELS_NOTE, Manifest
 from gpucache.store.settings import Provenance
@@ -31,14 +32,21 @@ def make_manifest(
         if max(assembly.token_ids, default=0) < extended.tokenizer["size"]:
             provenance = provenance._replace(tokenizer=extended.tokenizer)
 
-    index = Index(job.out, assembly.tables)
+    recipe, tables = job.recipe.training, dict(assembly.tables)
+    if assembly.expansions:
+        of_dummy = recipe.vision.expansions_of([recipe.vision.smallest_picture])
+        expansions = assembly.expansions.joined(of_dummy.pack())
+        tables[EXPANSIONS] = write_expansions(job.out, expansions)
+        recipe = recipe.with_expansions(expansions)
+
+    index = Index(job.out, tables)
     safe_length, notes = 0, assembly.notes.copy()
     for sample_ids in scan(len(index)):
         view = index.view(sample_ids)
         if notes[UNKNOWN_LABELS_NOTE]:
             notes[LABELS_NOTE] += int((view.spans["end"] - view.spans["start"]).sum(dtype=np.int64))
-        safe_length = max(safe_length, job.recipe.training.safe_length(view))
-        notes.update(job.recipe.training.notes(view))
+        safe_length = max(safe_length, recipe.safe_length(view))
+        notes.update(recipe.notes(view))
     for source in sources:
         notes.update(source.notes)
     if extended and extended.images and assembly.split == "content":
@@ -64,7 +72,7 @@ def make_manifest(
         rejections=dict(assembly.rejections.most_common()),
         notes={note: count for note, count in notes.items() if count > 0},
         safe_length=safe_length,
-        tables=assembly.tables,
+        tables=tables,
         vocabulary=write_vocabulary(job.out, spellings(job.recipe.encoder.processor, assembly.token_ids)),
         record_shards=assembly.record_shards,
         image_shards=list(assembly.image_shards),

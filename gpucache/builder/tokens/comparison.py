@@ -20,7 +20,8 @@ from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.recipes.encoders.turns import all_but, supervised_turns
 from gpucache.recipes.expansion import expand_one
 from gpucache.recipes.geometry import Pixels
-from gpucache.recipes.processors import tokenizer_of
+from gpucache.recipes.learning.placeholders import token_keys
+from gpucache.recipes.processors import has_images, tokenizer_of
 from gpucache.recipes.tokens import Segment, Tokens, spans_of
 from gpucache.recipes.visions.protocol import Vision
 from gpucache.sources.example import Example
@@ -132,16 +133,18 @@ def _array_difference(
 def _stock_batch(
     template: TemplateEncoder, text: str, pictures: Sequence[Image.Image], *, has_pixels: bool
 ) -> Arrays:
+    """Without pixels of ours to compare, it has only the keys that follow the tokens."""
     processor = template.processor
-    if not has_pixels:
+    if not has_images(processor):
         return {"input_ids": np.array([processor(text, add_special_tokens=False)["input_ids"]])}
-    batch = _with_pillow_backend(processor)(
+    batch = (_with_pillow_backend(processor) if has_pixels else processor)(
         text=[text],
         images=[list(pictures)] if pictures else None,
         add_special_tokens=template.adds_special_tokens(text),
         return_tensors="pt",
     )
-    return {key: value.numpy() for key, value in batch.items()}
+    keys = list(batch) if has_pixels else ["input_ids", *token_keys(batch)]
+    return {key: batch[key].numpy() for key in keys}
 
 
 def _with_pillow_backend(processor: Any) -> Any:
@@ -165,7 +168,7 @@ def _our_batch(recipe: TrainingRecipe, segment: Segment, images: Sequence[Encode
     batch = recipe.vision.complete_batch(
         {key: value[:, :length] for key, value in padded.items()}, [[segment]]
     )
-    if images:
+    if images and recipe.vision.pixels:
         batch.update(_our_pixels(recipe.vision, images))
     return batch
 

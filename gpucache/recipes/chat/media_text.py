@@ -23,13 +23,8 @@ class MediaText:
             return True
         return self._pattern.search(example.details()) is not None
 
-    def respell(
-        self, example: Example, text: str, ids: list[int], offsets: list[Span]
-    ) -> tuple[list[int], list[Span]]:
-        """Replace each media token that came from the example's text with ordinary tokens.
-
-        Those are the ones that vanish when the example is rendered with its media tokens blanked out.
-        """
+    def blanked_out(self, example: Example, text: str) -> str:
+        """The example's rendered `text`, with only those media tokens left that the template has written."""
         turns = [
             turn._replace(parts=tuple(self._blanked(list(turn.parts))), fields=self._blanked(turn.fields))
             for turn in example.turns
@@ -39,6 +34,12 @@ class MediaText:
             raise RowError(
                 "reserved token", "the template treats a media token in the text specially; reword the text"
             )
+        return blanked
+
+    def respell(
+        self, text: str, blanked: str, ids: list[int], offsets: list[Span]
+    ) -> tuple[list[int], list[Span]]:
+        """Replace each media token that has been blanked out with ordinary tokens."""
         new_ids, new_offsets = [], []
         for token, (start, end) in zip(ids, offsets, strict=True):
             literal = text[start:end]

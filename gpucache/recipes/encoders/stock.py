@@ -1,4 +1,4 @@
-"""Chats for a processor that has no family of ours, and so runs on every batch."""
+"""Chats for a processor whose tokens cannot be learned, and that so runs on every batch."""
 
 from collections import Counter
 from typing import Any
@@ -8,11 +8,10 @@ from gpucache.recipes.chat.answers import Answer
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.encoders.protocol import Encoder
 from gpucache.recipes.encoders.template import Chat, TemplateEncoder, token_spans
+from gpucache.recipes.processors import media_tokens
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example, Turn
 from gpucache.store.settings import Settings
-
-_MEDIA_TOKENS = ("image_token", "boi_token", "video_token", "audio_token")
 
 
 class StockEncoder(Encoder):
@@ -22,7 +21,7 @@ class StockEncoder(Encoder):
     takes_details = True
 
     def __init__(self, processor: Any, options: ChatOptions) -> None:
-        reserved = [str(token) for name in _MEDIA_TOKENS if (token := getattr(processor, name, None))]
+        reserved = media_tokens(processor)
         self._template = TemplateEncoder(processor, options, reserved=reserved)
         self.processor = self._template.processor
         self.stays_text = self._template.stays_text

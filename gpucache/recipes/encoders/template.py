@@ -12,6 +12,7 @@ from gpucache.errors import ModelError, RowError
 from gpucache.recipes.chat import audit, probes
 from gpucache.recipes.chat.answers import Answer, AnswerFinder
 from gpucache.recipes.chat.frames import Frames
+from gpucache.recipes.chat.margins import NO_MARGINS, Margins
 from gpucache.recipes.chat.media_text import MediaText
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.chat.places import PlaceFinder
@@ -52,6 +53,7 @@ class TemplateEncoder(Encoder):
         *,
         image_id: int | None = None,
         reserved: Sequence[str] = (),
+        margins: Margins = NO_MARGINS,
     ) -> None:
         require_transformers("The recipe chat", ModelError)
         self.processor = processor = options.applied_to(processor)
@@ -60,6 +62,7 @@ class TemplateEncoder(Encoder):
         self._tokenizer = tokenizer = tokenizer_of(processor)
         self._takes_images = has_images(processor)
         self._image_id = image_id
+        self._margins = margins
         self._bos = tokenizer.bos_token
         self._eos_id = tokenizer.eos_token_id
 
@@ -85,10 +88,10 @@ class TemplateEncoder(Encoder):
     def template(self) -> "TemplateEncoder":
         return self
 
-    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
+    def encode(self, example: Example, notes: Counter[str], *, adds_stops: bool = True) -> Tokens:
         chat = self.chat(example, notes)
         ids, answers = chat.ids, chat.answers
-        if chat.missing_stops:
+        if chat.missing_stops and adds_stops:
             ids, answers = _with_stops(chat, self._eos_id)
         slots = []
         if self._image_id is not None:
@@ -117,9 +120,7 @@ class TemplateEncoder(Encoder):
             detail = "it writes no tool calls, and the row has no other answer; give another --chat-template"
             raise RowError("refused by the chat template", detail)
 
-        ids, offsets = self.tokenise(text)
-        if self.stays_text and self.media_text.is_in(example):
-            ids, offsets = self.media_text.respell(example, text, ids, offsets)
+        ids, offsets = self._tokenise_with_media(example, text)
         spans = dict(zip(answers, token_spans(list(answers.values()), offsets), strict=True))
         missing_stops = [
             spans[turn][1]
@@ -142,6 +143,18 @@ class TemplateEncoder(Encoder):
     def adds_special_tokens(self, text: str) -> bool:
         """As in `apply_chat_template`: processors add them unless the template did, tokenizers never."""
         return self._takes_images and not (self._bos and text.startswith(self._bos))
+
+    def _tokenise_with_media(self, example: Example, text: str) -> tuple[list[int], list[Span]]:
+        has_media_text = self.stays_text and self.media_text.is_in(example)
+        blanked = self.media_text.blanked_out(example, text) if has_media_text else text
+        if self._margins == NO_MARGINS:
+            ids, offsets = self.tokenise(text)
+        else:
+            placeholder = re.escape(self._tokenizer.convert_ids_to_tokens(self._image_id))
+            ids, offsets = self._margins.tokenise(
+                text, list(re.finditer(placeholder, blanked)), self.tokenise
+            )
+        return self.media_text.respell(text, blanked, ids, offsets) if has_media_text else (ids, offsets)
 
     def _find_answers(self, example: Example, text: str, notes: Counter[str]) -> dict[int, Answer]:
         places = self._places.find(example, text)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpucache.recipes.chat.margins import NO_MARGINS, Margins
 from gpucache.recipes.geometry import CLIP_MEAN, CLIP_STD, Filter, Pixels
 from gpucache.recipes.visions.protocol import Vision
 
@@ -20,8 +21,9 @@ class Family(Vision):
 
     name: ClassVar[str]
     processors: ClassVar[tuple[str, ...]]  # their classes' names
+    margins: ClassVar[Margins] = NO_MARGINS
 
-    image_id: int
+    image_id: int  # of the placeholder that the template writes
     mean: tuple[float, ...] = CLIP_MEAN
     std: tuple[float, ...] = CLIP_STD
     filter: Filter = "bicubic"
@@ -40,12 +42,18 @@ class Family(Vision):
         return Pixels(cell=cell, mean=tuple(self.mean), std=tuple(self.std), filter=self.filter, **layout)
 
 
+def filter_of(images: Any) -> Any:
+    """Our name for an image processor's filter, if we have one."""
+    resample: Any = getattr(images, "resample", None)
+    resample = getattr(resample, "value", resample)  # Pillow's number, or torchvision's name
+    return _FILTERS.get(resample, resample)
+
+
 def colour_settings(images: Any, class_prefixes: str | tuple[str, ...]) -> dict[str, Any] | None:
     """`mean`, `std` and `filter`, or None unless this is a resizing image processor of these classes."""
     if not any(cls.__name__.startswith(class_prefixes) for cls in type(images).__mro__):
         return None
-    resample = getattr(images.resample, "value", images.resample)  # Pillow's number, or torchvision's name
-    filter = _FILTERS.get(resample, resample)
+    filter = filter_of(images)
     if filter not in _FILTERS.values() or not images.do_resize:
         return None
     mean, std = 0.0, 1.0

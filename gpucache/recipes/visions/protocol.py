@@ -1,8 +1,8 @@
 """The Vision seam."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 from PIL import Image
@@ -11,9 +11,25 @@ from gpucache._numbers import Ints
 from gpucache.errors import RowError
 from gpucache.recipes.geometry import Geometry, Pixels
 from gpucache.recipes.tokens import Segment, Sequences, unsupervised
+from gpucache.store.expansions import ExpansionTable, Size
+
+if TYPE_CHECKING:
+    import torch
 
 # From a batch's sequences, and each one's prompt and upright pictures, to all of the model's arguments.
 BatchProcessor = Callable[[Sequences, Sequence[str | None], Sequence[Sequence[Image.Image]]], dict[str, Any]]
+
+
+class Finisher(Protocol):
+    """Makes a batch's image keys from whole pictures. Several threads call it at once."""
+
+    def works_on_any_device(self) -> bool:
+        """False if it needs its pictures on the CPU."""
+
+    def __call__(
+        self, pictures: Sequence[Sequence["torch.Tensor"]], geometries: Sequence[Sequence[Geometry]]
+    ) -> dict[str, Any]:
+        """Both are by sequence. The pictures are upright uint8, channels first."""
 
 
 class Vision(Protocol):
@@ -22,7 +38,8 @@ class Vision(Protocol):
     It needs `geometry`, and `pixels` if a backend is to decode for it. The calls come in this order:
 
     1. `geometry`, for each image at build time, and again for each size when planning and reading.
-    2. `with_processor`, if training names its processor, and `batch_processor`, once for each loader.
+       One that has to learn it gives `expansions_of` a chunk's sizes, and gets them back `with_expansions`.
+    2. `with_processor`, if training names its processor; `batch_processor` and `finisher`, for each loader.
     3. `smallest_picture`, and `dummy` with its geometry, for a rank whose batch has no image.
     4. `positions` when packing, and then `complete_batch`, for each batch.
     5. `canvas` and `pixels`, to lay that batch's pictures out in one tensor.
@@ -33,7 +50,7 @@ class Vision(Protocol):
 
     @property
     def pixels(self) -> Pixels | None:
-        """None if no backend decodes for it."""
+        """None if no backend resizes for it."""
         return None
 
     @property
@@ -54,11 +71,22 @@ class Vision(Protocol):
     def geometry(self, height: int, width: int) -> Geometry:
         """What becomes of an upright picture of this size. Raise RowError to reject it."""
 
+    def expansions_of(self, sizes: Iterable[Size]) -> ExpansionTable:
+        """What the cache must keep for `geometry` to work without the processor."""
+        return ExpansionTable.of({})
+
+    def with_expansions(self, table: ExpansionTable) -> "Vision":
+        return self
+
     def with_processor(self, processor: Any) -> "Vision":
         return self
 
     def batch_processor(self, where: str) -> BatchProcessor | None:
         """What makes the whole batch in place of a backend, if anything does. `where` is for messages."""
+        return None
+
+    def finisher(self, where: str) -> Finisher | None:
+        """What takes the place of `pixels`, if anything does."""
         return None
 
     def dummy(self, geometry: Geometry) -> Segment:

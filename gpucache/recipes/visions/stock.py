@@ -1,4 +1,4 @@
-"""The slow path, for processors that have no family: the stock processor runs on every batch."""
+"""The slow path, for processors whose tokens cannot be learned: the stock processor runs on every batch."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from gpucache._numbers import Ints
 from gpucache.errors import ModelError, RowError
 from gpucache.recipes.geometry import Geometry, unchanged
 from gpucache.recipes.tokens import IGNORE, Segment, Sequences, spans_of
+from gpucache.recipes.unsuitable import require_causal
 from gpucache.recipes.visions.protocol import BatchProcessor, Vision
 
 _CONTEXT_TOKENS = 3
@@ -42,9 +43,10 @@ class StockVision(Vision):
         return dataclasses.replace(self, processor=processor)
 
     def batch_processor(self, where: str) -> BatchProcessor:
+        require_causal({self.processor_class}, config={})  # an earlier release built such caches
         if self.processor is None:
             raise ModelError(
-                f"{where} is for {self.processor_class}, which has no recipe and runs at load time. "
+                f"{where} is for {self.processor_class}, which runs at load time. "
                 "Pass the model's processor as processor=."
             )
         return self._process

@@ -1,0 +1,28 @@
+"""Pictures at their own size, for a stock processor to finish."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gpucache.decode.backends.protocol import BackendOptions
+from gpucache.decode.backends.table import open_backends
+from gpucache.decode.finish import upright
+from gpucache.decode.jobs import EncodedImage
+from gpucache.decode.layout import Run
+
+
+class WholeDecoder:
+    def __init__(self, backend: str, options: BackendOptions) -> None:
+        self.chosen, self._reference = open_backends(backend, options)
+
+    def decode(self, images: Sequence[EncodedImage]) -> list[torch.Tensor]:
+        """Upright uint8 pictures, channels first. Their geometry must leave them as they are."""
+        accepted = [self.chosen.accepts(image) for image in images]
+        runs = [Run([image], first_cell=0) for image in images]
+        for_chosen = [run for run, is_accepted in zip(runs, accepted, strict=True) if is_accepted]
+        from_chosen = iter(self.chosen.decode(for_chosen) if for_chosen else ())
+        pictures = []
+        for image, run, is_accepted in zip(images, runs, accepted, strict=True):
+            (view,) = next(from_chosen) if is_accepted else self._reference.decode([run])[0]
+            pictures.append(upright(view, image.orientation)[0, ..., :3].permute(2, 0, 1).contiguous())
+        return pictures
