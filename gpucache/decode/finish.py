@@ -38,8 +38,26 @@ class Finisher:
         for view in views:
             images, height, width, _ = view.shape
             count = images * height * width // (cell_height * cell_width)
-            self._write(upright(view, run.images[0].orientation), cells[start : start + count])
+            write = self._write_channels_last if self._pixels.channels_last else self._write
+            write(upright(view, run.images[0].orientation), cells[start : start + count])
             start += count
+        if self._pixels.cells_per_image:  # only an image that needs no padding has another after it in a run
+            cells[start : run.first_cell + len(run.images) * self._pixels.cells_per_image] = 0
+
+    def _write_channels_last(self, pictures: torch.Tensor, cells: torch.Tensor) -> None:
+        """A line of a cell is then consecutive bytes, once a fourth channel is out of the way."""
+        cell_height, cell_width = self._pixels.cell
+        width = pictures.shape[2]
+        lines = _three_channels(pictures).view(-1, cell_height, width // cell_width, cell_width * 3)
+        values = cells if cells.dtype == torch.float32 else torch.empty_like(cells, dtype=torch.float32)
+        in_cell_order = lines.transpose(1, 2)
+        values.view(in_cell_order.shape).copy_(in_cell_order)
+        by_cell = values.view(len(cells), -1)
+        by_cell.mul_(self._scale.view(3).repeat(cell_height * cell_width))
+        if any(self._pixels.mean):
+            by_cell.add_(self._shift.view(3).repeat(cell_height * cell_width))
+        if values is not cells:
+            cells.copy_(values)
 
     def _write(self, pictures: torch.Tensor, cells: torch.Tensor) -> None:
         masked = pictures.shape[-1] == 4 and not cells.is_cuda
@@ -87,6 +105,16 @@ def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> 
     cells[real_cells:] = 0
     mask[:real_cells] = 1
     mask[real_cells:] = 0
+
+
+def _three_channels(pictures: torch.Tensor) -> torch.Tensor:
+    """Contiguous. On a CPU, three long copies are faster than one whose inner loop has three steps."""
+    if pictures.shape[-1] == 3 or pictures.is_cuda:
+        return pictures[..., :3].contiguous()
+    packed = pictures.new_empty((*pictures.shape[:-1], 3))
+    for channel in range(3):
+        packed[..., channel] = pictures[..., channel]
+    return packed
 
 
 def upright(pictures: torch.Tensor, orientation: int) -> torch.Tensor:

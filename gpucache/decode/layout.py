@@ -31,15 +31,30 @@ class Run(NamedTuple):
 
 def lay_out(sequences: Sequence[Sequence[EncodedImage]], vision: Vision, pixels: Pixels) -> Layout:
     """Each sequence's images follow one another, from the cell at which the vision starts that sequence."""
-    cells_per_image = [[pixels.cells(*image.geometry.views) for image in images] for images in sequences]
-    cells_per_sequence = [sum(counts) for counts in cells_per_image]
+    by_sequence = [_placed_from_zero(images, vision, pixels) for images in sequences]
+    cells_per_sequence = [cells for _, cells in by_sequence]
     shape, starts = vision.canvas(cells_per_sequence)
-    placed = []
-    for images, counts, next_cell in zip(sequences, cells_per_image, starts, strict=True):
-        for image, cells in zip(images, counts, strict=True):
-            placed.append(Placed(image, next_cell, cells))
-            next_cell += cells
+    placed = [
+        Placed(each.image, start + each.first_cell, each.cells)
+        for (of_sequence, _), start in zip(by_sequence, starts, strict=True)
+        for each in of_sequence
+    ]
     return Layout(shape, placed, cells_per_sequence)
+
+
+def _placed_from_zero(
+    images: Sequence[EncodedImage], vision: Vision, pixels: Pixels
+) -> tuple[list[Placed], int]:
+    """And the cells that they take up, padding included."""
+    placed = []
+    next_cell = 0
+    for image in images:
+        for geometry in vision.chains(image.geometry):
+            cells = pixels.cells(*geometry.views)
+            part = image if geometry is image.geometry else image._replace(geometry=geometry)
+            placed.append(Placed(part, next_cell, cells))
+            next_cell += pixels.cells_per_image or cells
+    return placed, next_cell
 
 
 def runs_of(images: Sequence[Placed], longest: int) -> list[Run]:

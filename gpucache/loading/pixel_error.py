@@ -14,18 +14,20 @@ from gpucache.loading.collator import Collator
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.decoder import Decoder
 from gpucache.recipes.geometry import Filter, Geometry, Pixels
+from gpucache.recipes.visions.protocol import Vision
 
 
 def sample_errors(dataset: CachedDataset, backend: str, numbers: Iterable[int]) -> list[float]:
     """For each image of these samples, the mean difference in levels of 255."""
-    pixels = dataset.source.about.recipe.vision.pixels
+    vision = dataset.source.about.recipe.vision
+    pixels = vision.pixels
     assert pixels is not None
     collate = Collator(dataset)
     errors = []
     with contextlib.closing(Decoder(dataset, backend=backend)) as decode:
         for number in numbers:
             item = dataset[number]
-            errors += _image_errors(decode(collate([item]))[pixels.key], item["images"], pixels)
+            errors += _image_errors(decode(collate([item]))[pixels.key], item["images"], vision, pixels)
     return errors
 
 
@@ -43,17 +45,25 @@ def pillow_views(picture: Image.Image, geometry: Geometry, filter: Filter) -> li
     return results[-geometry.outputs :]
 
 
-def _image_errors(tensor: torch.Tensor, images: Sequence[EncodedImage], pixels: Pixels) -> list[float]:
-    first_frames = tensor.float().cpu().numpy().reshape(-1, 3, pixels.frames, *pixels.cell)[:, :, 0]
+def _image_errors(
+    tensor: torch.Tensor, images: Sequence[EncodedImage], vision: Vision, pixels: Pixels
+) -> list[float]:
+    values = tensor.float().cpu().numpy()
+    if pixels.channels_last:
+        first_frames = values.reshape(-1, *pixels.cell, 3).transpose(0, 3, 1, 2)
+    else:
+        first_frames = values.reshape(-1, 3, pixels.frames, *pixels.cell)[:, :, 0]
     mean, std = np.reshape(pixels.mean, (3, 1, 1)), np.reshape(pixels.std, (3, 1, 1))
     errors = []
     start = 0
     for image in images:
-        views = pillow_views(upright_picture(image), image.geometry, pixels.filter)
+        picture = upright_picture(image)
+        chains = vision.chains(image.geometry)
+        views = [view for chain in chains for view in pillow_views(picture, chain, pixels.filter)]
         expected = np.concatenate([_cells(view, pixels) for view in views])
         levels = (first_frames[start : start + len(expected)] * std + mean) * 255
         errors.append(float(np.abs(levels - expected).mean()))
-        start += len(expected)
+        start += pixels.cells_per_image or len(expected)
     return errors
 
 

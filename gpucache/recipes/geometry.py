@@ -60,7 +60,7 @@ def spell(tokens: tuple[tuple[int, int], ...]) -> Ints:
 
 @dataclass(frozen=True, kw_only=True)
 class Pixels:
-    """How resized pictures become a tensor: cut into cells line by line, each cell channels first.
+    """How resized pictures become a tensor: cut into cells line by line, each cell usually channels first.
 
     A cell is a whole picture, a tile or a patch, so this one description serves every family.
     """
@@ -73,6 +73,8 @@ class Pixels:
     merge: int = 1  # cells are listed in squares of merge x merge
     frames: int = 1  # each channel of a cell is repeated this often
     mask_key: str | None = None  # a mask that tells real cells from the zeros that pad a sequence
+    channels_last: bool = False  # within a cell
+    cells_per_image: int | None = None  # if zeros pad each image to so many
 
     def cells(self, *views: Resize) -> int:
         cell_height, cell_width = self.cell

@@ -16,6 +16,10 @@ from gpucache.recipes.tasks.seq2seq import Seq2Seq
 from gpucache.recipes.tasks.supervised import Supervised
 from gpucache.recipes.tasks.visualglm import VisualGlmTask
 from gpucache.recipes.visions.family import Family
+from gpucache.recipes.visions.gemma3 import Gemma3
+from gpucache.recipes.visions.gemma4 import Gemma4
+from gpucache.recipes.visions.glm4v import Glm4v
+from gpucache.recipes.visions.internvl import InternVl
 from gpucache.recipes.visions.learned import LearnedVision
 from gpucache.recipes.visions.llamafactory import FactoryVision
 from gpucache.recipes.visions.llava import Llava
@@ -29,7 +33,7 @@ from gpucache.store.cache import Cache
 from gpucache.store.manifest import Manifest
 from gpucache.store.settings import differences
 
-FAMILIES: tuple[type[Family], ...] = (QwenVl, SmolVlm, Llava)
+FAMILIES: tuple[type[Family], ...] = (QwenVl, SmolVlm, Llava, Gemma3, Gemma4, Glm4v, InternVl)
 LEARNED, SLOW = "chat/learned", "chat/stock"  # the two paths for a processor that has no family
 BYTES_MODEL = "bytes"
 

@@ -8,20 +8,26 @@ import pytest
 import torch
 
 from gpucache import CachedDataset, GpuCachedLoader, OptionError
+from gpucache.store.manifest import read_manifest
 from tests.support import models
 from tests.support.data import build, levels, rejections, save_picture
 from tests.support.stock import conversations, expected_text, stock_batch, supervised_text
 
-FAMILIES = ["qwen2", "qwen2.5", "qwen3", "smolvlm", "llava"]
+FAMILIES = ["qwen2", "qwen2.5", "qwen3", "smolvlm", "llava", "gemma3", "gemma4", "glm4v", "internvl"]
+ONE_OF_EACH = ["qwen2", *FAMILIES[3:]]
 SETTINGS = [(family, {}) for family in FAMILIES] + [
     ("smolvlm", {"do_image_splitting": False}),
     ("smolvlm", {"size": {"longest_edge": 100}, "resample": 2}),
     ("llava", {"size": {"shortest_edge": 70}, "do_normalize": False}),
+    ("gemma3", {"size": {"height": 42, "width": 70}}),
+    ("gemma4", {"do_normalize": True, "image_mean": [0.2, 0.5, 0.7], "image_std": [0.5, 0.3, 0.2]}),
+    ("glm46v", {}),
+    ("internvl", {"min_patches": 2, "max_patches": 12}),
+    ("internvl", {"max_patches": 1}),
 ]
 ANSWER_FRAMES = {
-    "qwe": ("", "<|im_end|>\n"),
-    "smo": (" ", "<end_of_utterance>\n"),
-    "lla": (" ", "<|im_end|>"),
+    "smolvlm": (" ", "<end_of_utterance>\n"),
+    "llava": (" ", "<|im_end|>"),
 }
 
 
@@ -33,6 +39,10 @@ def image_errors(ours, theirs, processor):
         pieces = [
             batch["pixel_values"].split(theirs["image_grid_thw"].prod(1).tolist()) for batch in (ours, theirs)
         ]
+    elif "image_position_ids" in theirs:
+        real = theirs["image_position_ids"][..., 0] >= 0
+        assert not ours["pixel_values"].cpu()[~real].any()
+        pieces = [batch["pixel_values"].cpu()[real].split(real.sum(1).tolist()) for batch in (ours, theirs)]
     else:
         pieces = [batch["pixel_values"].flatten(0, -4) for batch in (ours, theirs)]
     return [levels(a.float().cpu(), b, std) for a, b in zip(*pieces, strict=True) if b.any() or a.any()]
@@ -55,7 +65,8 @@ def compare_with_stock(folder, processor, rows, /, **options):
 @pytest.mark.parametrize(("family", "settings"), SETTINGS)
 def test_batches_equal_the_stock_processors(tmp_path, family, settings, pixel_backend):
     processor, rows = models.processor(family, **settings), conversations(tmp_path, 16, seed=len(family))
-    build(tmp_path, rows, model=processor, max_rejected=0)
+    cache = build(tmp_path, rows, model=processor, max_rejected=0)
+    assert read_manifest(cache).recipe not in ("chat/learned", "chat/stock")
     errors = compare_with_stock(tmp_path, processor, rows, backend=pixel_backend)
     assert np.mean(errors) <= 0.5
     assert max(errors) <= 1.0
@@ -92,12 +103,41 @@ def test_geometry_equals_the_stock_rules_over_many_sizes():
         assert tiles.geometry(height, width).views[0][:2] == (rows * 512, columns * 512)
 
 
+def test_the_newer_families_geometry_equals_the_stock_rules_over_many_sizes():
+    from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
+    from transformers.models.glm4v.image_processing_glm4v import smart_resize
+    from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
+
+    from gpucache.recipes.compose import make_recipe
+
+    gemma, glm, intern = (
+        make_recipe("chat", processor).training
+        for processor in (
+            models.processor("gemma4", patch_size=16, max_soft_tokens=280),
+            models.processor("glm4v"),
+            models.processor("internvl", size={"height": 448, "width": 448}, max_patches=12),
+        )
+    )
+    rng = random.Random(0)
+    sizes = [(int(2 ** rng.uniform(0, 12.5)), int(2 ** rng.uniform(0, 12.5))) for _ in range(3000)]
+    for height, width in [*sizes, *((edge * k, edge * 2) for edge in range(100, 900, 7) for k in (1, 2, 3))]:
+        expected = get_aspect_ratio_preserving_size(height, width, 16, 2520, 3)
+        assert gemma.geometry(height, width).views[0].size == expected
+        assert gemma.geometry(height, width).length >= gemma.dummy().geometries[0].length
+        across, down = get_optimal_tiled_canvas((height, width), (448, 448), 1, 12)
+        assert intern.geometry(height, width).views[0].size == (down * 448, across * 448)
+        if max(height, width) < 190 * min(height, width):
+            expected = smart_resize(2, height, width, min_pixels=2 * 56 * 56, max_pixels=2 * 200 * 200)
+            assert glm.geometry(height, width).views[0].size == expected
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_labels_are_the_assistants_turns(tmp_path, family):
     processor, rows = models.processor(family), conversations(tmp_path, 10, seed=1, sizes=[])
     (batch,) = GpuCachedLoader(build(tmp_path, rows, model=processor), batch_size=10, shuffle=False)
+    frame = ANSWER_FRAMES.get(family, ("", "<|im_end|>\n"))
     for row, ids, labels in zip(rows, batch["input_ids"], batch["labels"], strict=True):
-        assert supervised_text(processor.tokenizer, labels) == expected_text(row, *ANSWER_FRAMES[family[:3]])
+        assert supervised_text(processor.tokenizer, labels) == expected_text(row, *frame)
         assert torch.equal(labels[labels != -100], ids[labels != -100])
     assert batch.num_tokens == (batch["labels"] != -100).sum()
 
@@ -199,7 +239,7 @@ def test_settings_are_overridden_on_a_copy(tmp_path):
         build(tmp_path, rows, model=processor, processor_options={"do_magic": True})
 
 
-@pytest.mark.parametrize("family", ["qwen2", "smolvlm", "llava"])
+@pytest.mark.parametrize("family", ONE_OF_EACH)
 def test_fit_keeps_the_geometry_of_the_original_size(tmp_path, family, backend):
     processor, rows = (
         models.processor(family),
@@ -233,12 +273,13 @@ def test_an_aspect_ratio_that_qwen_refuses_is_rejected_at_build_time(tmp_path):
     assert [(each["row"], each["reason"][:20]) for each in rejections(cache)] == [(2, "extreme aspect ratio")]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "smolvlm", "llava"])
+@pytest.mark.parametrize("family", [*ONE_OF_EACH, "mistral3"])
 def test_every_max_length_cuts_outside_images_or_leaves_the_sample_out(tmp_path, family):
     processor = models.processor(family)
     cache = build(tmp_path, conversations(tmp_path, 8, seed=6, sizes=[(60, 90)] * 40), model=processor)
     whole = list(CachedDataset(cache))
-    marker = processor.tokenizer.convert_tokens_to_ids("<|vision_start|>") if family == "qwen2" else None
+    opening = {"qwen2": "<|vision_start|>", "glm4v": "<|begin_of_image|>"}.get(family)
+    marker = opening and processor.tokenizer.convert_tokens_to_ids(opening)
     for limit in range(30, max(len(item["input_ids"]) for item in whole) + 2):
         expected = {}
         for item in whole:

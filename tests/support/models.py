@@ -11,6 +11,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from tests.support.data import sentence
 
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>", "<|box_start|>"]
+GLM_TOKENS = [
+    "<|begin_of_image|>",
+    "<|end_of_image|>",
+    "<|image|>",
+    "<|video|>",
+    "<|begin_of_video|>",
+    "<|end_of_video|>",
+]
 SMOL_TOKENS = ["<fake_token_around_image>", "<image>", "<global-img>", "<end_of_utterance>"]
 SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 
@@ -61,7 +69,7 @@ def _trained():
     return backend.to_str()
 
 
-def tokenizer(extra=(), chat_template=CHATML, adds_bos=False):
+def tokenizer(extra=(), chat_template=CHATML, adds_bos=False, **options):
     """Its pad token is its end token, as with many real ones."""
     backend = Tokenizer.from_str(_trained())
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>", "<s>", *extra])
@@ -76,6 +84,7 @@ def tokenizer(extra=(), chat_template=CHATML, adds_bos=False):
         pad_token="<|im_end|>",
         chat_template=chat_template,
         model_input_names=["input_ids", "attention_mask"],
+        **options,
     )
 
 
@@ -103,6 +112,8 @@ def processor(family, **images):
             video,
             chat_template=CHATML,
         )
+    if family in _NEWER_PROCESSORS:
+        return _NEWER_PROCESSORS[family](images)
     if family == "smolvlm":
         settings = {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}, **images}
         return hf.Idefics3Processor(
@@ -123,6 +134,64 @@ def processor(family, **images):
         hf.LlavaNextImageProcessorPil(**settings, image_grid_pinpoints=grids), text, **options
     )
 
+
+def _chatml_with(image):
+    return CHATML.replace("<|vision_start|><|image_pad|><|vision_end|>", image)
+
+
+def _named(**tokens):
+    return tokenizer(extra_special_tokens={f"{name}_token": token for name, token in tokens.items()})
+
+
+def _gemma3_processor(images):
+    text = _named(boi="<start_of_image>", eoi="<end_of_image>", image="<image_soft_token>")
+    pictures = hf.Gemma3ImageProcessorPil(**{"size": {"height": 56, "width": 56}, **images})
+    return hf.Gemma3Processor(pictures, text, _chatml_with("<start_of_image>"), image_seq_length=4)
+
+
+def _gemma4_processor(images):
+    text = _named(
+        boi="<|image>", eoi="<image|>", image="<|image|>", audio="<|audio|>", boa="<|audio>", eoa="<audio|>"
+    )
+    pictures = hf.Gemma4ImageProcessorPil(**{"patch_size": 4, "max_soft_tokens": 70, **images})
+    parts = hf.Gemma4AudioFeatureExtractor(), pictures, text, hf.Gemma4VideoProcessor()
+    return hf.Gemma4Processor(*parts, chat_template=_chatml_with("<|image|>"))
+
+
+def _glm_processor(prefix, images):
+    settings = {"size": {"shortest_edge": 2 * 56 * 56, "longest_edge": 2 * 200 * 200}, **images}
+    return getattr(hf, f"{prefix}Processor")(
+        getattr(hf, f"{prefix}ImageProcessorPil")(**settings),
+        tokenizer(GLM_TOKENS),
+        getattr(hf, f"{prefix}VideoProcessor")(),
+        chat_template=_chatml_with("<|begin_of_image|><|image|><|end_of_image|>"),
+    )
+
+
+def _internvl_processor(images):
+    text = _named(start_image="<img>", end_image="</img>", context_image="<IMG_CONTEXT>", video="<video>")
+    pictures = hf.GotOcr2ImageProcessorPil(
+        **{"size": {"height": 56, "width": 56}, "max_patches": 6, **images}
+    )
+    return hf.InternVLProcessor(
+        pictures, text, hf.InternVLVideoProcessor(), 4, _chatml_with("<IMG_CONTEXT>\n")
+    )
+
+
+def _mistral3_processor(images):
+    pictures = hf.PixtralImageProcessor(**{"size": {"longest_edge": 140}, "patch_size": 14, **images})
+    text = tokenizer(["[IMG]", "[IMG_BREAK]", "[IMG_END]"])
+    return hf.PixtralProcessor(pictures, text, 14, spatial_merge_size=2, chat_template=_chatml_with("[IMG]"))
+
+
+_NEWER_PROCESSORS = {
+    "gemma3": _gemma3_processor,
+    "gemma4": _gemma4_processor,
+    "glm4v": functools.partial(_glm_processor, "Glm4v"),
+    "glm46v": functools.partial(_glm_processor, "Glm46V"),
+    "internvl": _internvl_processor,
+    "mistral3": _mistral3_processor,
+}
 
 TEXT = {
     "vocab_size": 400,
@@ -146,20 +215,69 @@ def text_model(model_type="llama", **settings):
     ).eval()
 
 
-def model(family):
+def model(family, model_type=None, **text):
+    """Of the family's usual type, or of another that has the same processor."""
     torch.manual_seed(0)
     token = processor(family).tokenizer.convert_tokens_to_ids
     if family.startswith("qwen"):
         return _qwen(family, token).eval()
+    usual_type, settings = _settings_of(family, token)
+    settings["text_config"] = {**TEXT, **settings["text_config"], **text}
+    made = hf.AutoModelForImageTextToText.from_config(
+        hf.AutoConfig.for_model(model_type or usual_type, **settings)
+    )
+    if family == "gemma3":  # it starts at zero, which would hide the pictures
+        torch.nn.init.normal_(made.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+    return made.eval()
+
+
+def _settings_of(family, token):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    shared = {"text_config": {**TEXT, "model_type": "llama"}, "image_token_id": token("<image>")}
+    square = {**vision, "image_size": 56, "patch_size": 14}
+    llama = {"text_config": {"model_type": "llama"}, "image_token_id": token("<image>")}
+    clip = {**llama, "vision_config": {**square, "model_type": "clip_vision_model"}}
+    # A window that is shorter than most samples, and longer than some images.
+    gemma = {"head_dim": 16, "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
     if family == "smolvlm":
-        config = hf.Idefics3Config(
-            vision_config={**vision, "image_size": 64, "patch_size": 16}, pad_token_id=0, **shared
-        )
-        return hf.Idefics3ForConditionalGeneration(config).eval()
-    vision.update(model_type="clip_vision_model", image_size=56, patch_size=14)
-    return hf.LlavaForConditionalGeneration(hf.LlavaConfig(vision_config=vision, **shared)).eval()
+        return "idefics3", {
+            **llama,
+            "vision_config": {**vision, "image_size": 64, "patch_size": 16},
+            "pad_token_id": 0,
+        }
+    if family == "llava":
+        return "llava", clip
+    if family == "gemma3":
+        ids = {"image_token_index": token("<image_soft_token>"), "mm_tokens_per_image": 4}
+        return "gemma3", {"text_config": gemma, "vision_config": square, **ids}
+    if family == "gemma4":
+        text = {**gemma, "pad_token_id": 0, "use_bidirectional_attention": "vision", "global_head_dim": 16}
+        text.update(vocab_size_per_layer_input=400, hidden_size_per_layer_input=4)
+        vision.update(patch_size=4, num_key_value_heads=2, head_dim=8, position_embedding_size=256)
+        return "gemma4", {"text_config": text, "vision_config": vision, "image_token_id": token("<|image|>")}
+    if family.startswith("glm"):
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+        vision = {
+            "depth": 2,
+            "num_heads": 2,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "out_hidden_size": 32,
+        }
+        names = "image_start", "image_end", "image", "video", "video_start", "video_end"
+        ids = {f"{name}_token_id": token(each) for name, each in zip(names, GLM_TOKENS, strict=True)}
+        return family, {
+            "text_config": {"rope_parameters": rope},
+            "vision_config": {**vision, "initializer_range": 0.2},
+            **ids,
+        }
+    if family == "internvl":
+        ids = {"image_token_id": token("<IMG_CONTEXT>"), "image_seq_length": 4}
+        return "internvl", {"text_config": {"model_type": "qwen2"}, "vision_config": square, **ids}
+    if family == "mistral3":
+        vision = {**square, "image_size": 140, "head_dim": 8, "model_type": "pixtral"}
+        text = {"model_type": "mistral", "head_dim": 16}
+        return "mistral3", {"text_config": text, "vision_config": vision, "image_token_index": token("[IMG]")}
+    return "llava_next", {**clip, "image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
 
 
 def _qwen(family, token):

@@ -39,6 +39,7 @@ def stock_batch(processor, rows, folder, multiple=8):
         text=[processor.apply_chat_template(row["messages"]) for row in rows],
         images=pictures if any(pictures) else None,
         padding=True,
+        padding_side="right",
         pad_to_multiple_of=multiple,
         return_tensors="pt",
     )

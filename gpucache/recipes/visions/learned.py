@@ -23,6 +23,10 @@ _REMEMBERED_SIZES = 1 << 14  # more than a chunk has
 
 @dataclass(frozen=True, kw_only=True)
 class LearnedVision(Vision):
+    knows_positions = False
+    packs_into_one_sequence = True  # some models hand the boundaries of several packs to their vision towers
+    may_serve_recurrent_models = True
+
     processor_class: str
     placeholder: str
     separator: str

@@ -42,11 +42,13 @@ class Vision(Protocol):
     2. `with_processor`, if training names its processor; `batch_processor` and `finisher`, for each loader.
     3. `smallest_picture`, and `dummy` with its geometry, for a rank whose batch has no image.
     4. `positions` when packing, and then `complete_batch`, for each batch.
-    5. `canvas` and `pixels`, to lay that batch's pictures out in one tensor.
+    5. `chains`, `canvas` and `pixels`, to lay that batch's pictures out in one tensor.
     """
 
     limits: ClassVar[tuple[str, ...]] = ()  # the settings that a loader may change
     knows_lengths: ClassVar[bool] = True  # False leaves the slots as they are, for `batch_processor`
+    knows_positions: ClassVar[bool] = True  # False if `positions` is right only where a model counts plainly
+    image_tokens_may_see_ahead: ClassVar[bool] = False  # in some of the models that it serves
 
     @property
     def pixels(self) -> Pixels | None:
@@ -61,6 +63,11 @@ class Vision(Protocol):
     @property
     def packs_into_one_sequence(self) -> bool:
         """Whether a step's packs must lie end to end, as a batch of one."""
+        return False
+
+    @property
+    def may_serve_recurrent_models(self) -> bool:
+        """Given a pack's boundaries, those raise if they cannot keep its samples apart."""
         return False
 
     @property
@@ -100,6 +107,10 @@ class Vision(Protocol):
     def complete_batch(self, batch: dict[str, Any], sequences: Sequences) -> dict[str, Any]:
         """The task's batch, with the model's other keys but for the pixels."""
         return batch
+
+    def chains(self, geometry: Geometry) -> Sequence[Geometry]:
+        """The geometry in parts, if several of its resizes start from the original. Each is decoded apart."""
+        return (geometry,)
 
     def canvas(self, cells_per_sequence: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
         """The pixel tensor's shape, and the cell at which each sequence's images begin."""

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from gpucache.recipes.visions.family import Family, colour_settings
 from gpucache.recipes.visions.protocol import consecutive_cells
 
 MAX_ASPECT_RATIO = 200
+_QWEN3_PATCH = 16
 # From this version of transformers on the models need `mm_token_type_ids`. Older ones refuse it.
 _TOKEN_TYPES_SINCE = (5, 3)
 
@@ -25,7 +26,9 @@ _TOKEN_TYPES_SINCE = (5, 3)
 @dataclass(frozen=True, kw_only=True)
 class QwenVl(Family):
     name = "qwen-vl"
-    processors = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
+    processors: ClassVar[tuple[str, ...]] = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
+    image_processors: ClassVar[tuple[str, ...]] = ("Qwen2VLImageProcessor",)
+    around_image: ClassVar[tuple[str, str]] = "<|vision_start|>", "<|vision_end|>"
     limits = ("max_pixels",)
     tokens_before_slot = 1
 
@@ -40,14 +43,15 @@ class QwenVl(Family):
     @classmethod
     def from_processor(cls, processor: Any) -> "QwenVl | None":
         images, token_id = processor.image_processor, processor.tokenizer.convert_tokens_to_ids
-        colours = colour_settings(images, "Qwen2VLImageProcessor")
+        colours = colour_settings(images, cls.image_processors)
         if colours is None:
             return None
+        start, end = cls.around_image
         return cls(
             **colours,
             image_id=token_id(processor.image_token),
-            vision_start_id=token_id("<|vision_start|>"),
-            vision_end_id=token_id("<|vision_end|>"),
+            vision_start_id=token_id(start),
+            vision_end_id=token_id(end),
             patch=images.patch_size,
             merge=images.merge_size,
             frames=images.temporal_patch_size,
@@ -64,21 +68,30 @@ class QwenVl(Family):
         return self.cut_into((self.patch, self.patch), merge=self.merge, frames=self.frames)
 
     @property
+    def may_serve_recurrent_models(self) -> bool:
+        return self.patch == _QWEN3_PATCH  # Qwen3.5 has the processor of Qwen3-VL
+
+    @property
     def smallest_picture(self) -> tuple[int, int]:
-        return self._token_edge, self._token_edge
+        return self.token_edge, self.token_edge
 
     def geometry(self, height: int, width: int) -> Geometry:
+        return self.geometry_within_budget(height, width, counted_times=1)
+
+    def geometry_within_budget(self, height: int, width: int, *, counted_times: int) -> Geometry:
+        """Each pixel counts so many times against `min_pixels` and `max_pixels`."""
         if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
-            detail = f"{width} x {height} is beyond Qwen-VL's {MAX_ASPECT_RATIO} to 1; crop or pad it"
+            detail = f"{width} x {height} is beyond the model's {MAX_ASPECT_RATIO} to 1; crop or pad it"
             raise RowError("extreme aspect ratio", detail)
-        edge = self._token_edge
+        edge = self.token_edge
         down, across = round(height / edge), round(width / edge)
-        if down * across * edge**2 > self.max_pixels:
-            shrink = math.sqrt(height * width / self.max_pixels)
+        counted_pixels = counted_times * down * across * edge**2
+        if counted_pixels > self.max_pixels:
+            shrink = math.sqrt(counted_times * height * width / self.max_pixels)
             down = max(1, math.floor(height / shrink / edge))
             across = max(1, math.floor(width / shrink / edge))
-        elif down * across * edge**2 < self.min_pixels:
-            grow = math.sqrt(self.min_pixels / (height * width))
+        elif counted_pixels < self.min_pixels:
+            grow = math.sqrt(self.min_pixels / (counted_times * height * width))
             down, across = math.ceil(height * grow / edge), math.ceil(width * grow / edge)
         return Geometry(
             resizes=(Resize(down * edge, across * edge),), tokens=((self.image_id, down * across),)
@@ -101,7 +114,7 @@ class QwenVl(Family):
         tokens_seen = 0
         for geometry in segment.geometries:
             (view,) = geometry.views
-            down, across = view.height // self._token_edge, view.width // self._token_edge
+            down, across = view.height // self.token_edge, view.width // self.token_edge
             start = image_places[tokens_seen]
             end = start + down * across
             rope[:, start:end] = rope[0, start] + np.indices((1, down, across)).reshape(3, -1)
@@ -123,6 +136,6 @@ class QwenVl(Family):
         return consecutive_cells(cells_per_sequence, (3 * self.frames * self.patch**2,))
 
     @property
-    def _token_edge(self) -> int:
+    def token_edge(self) -> int:
         """The pixels along the edge of the square that one token stands for."""
         return self.patch * self.merge
