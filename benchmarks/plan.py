@@ -19,7 +19,7 @@ from gpucache import GpuCachedLoader, build_cache
 from gpucache._numbers import Ints
 from gpucache.bench.machine import anonymous_bytes
 from gpucache.recipes import Example, Recipe, Tokens
-from gpucache.recipes.tasks.packing import packed_batch
+from gpucache.recipes.tasks.packing import Packer
 from gpucache.recipes.tokens import Sequences
 from gpucache.recipes.visions.none import NoVision
 from gpucache.store.cache import Cache
@@ -51,7 +51,7 @@ class OfLength(Recipe):
         pass
 
     def packed_batch(self, rows: Sequences, length: int) -> dict[str, Any]:
-        return packed_batch(rows, length, vision=NoVision(), pad_id=self.pad_id, max_length=self.max_length)
+        return Packer(vision=NoVision(), pad_id=self.pad_id, max_length=self.max_length)(rows, length)
 
 
 def lognormal_lengths(count: int) -> Ints:

@@ -25,6 +25,7 @@ from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.compose import RECIPE_CHOICES, default_recipe, make_recipe
 from gpucache.recipes.composed import BuildRecipe
 from gpucache.recipes.processors import (
+    config_beside,
     context_length,
     has_images,
     is_name,
@@ -212,7 +213,8 @@ def _built_in_recipe(
     if model == BYTES_MODEL and overrides.keys() == {"max_pixels"}:  # it has a vision, but no image processor
         recipe = make_recipe(choice, processor, chat)
         return BuildRecipe(recipe.encoder, recipe.training.limited(overrides)), config
-    return make_recipe(choice, with_overrides(processor, overrides), chat, config, as_built=as_built), config
+    known = config or config_beside(processor)
+    return make_recipe(choice, with_overrides(processor, overrides), chat, known, as_built=as_built), config
 
 
 def _recipe_of_cache_in(folder: Path) -> str | None:

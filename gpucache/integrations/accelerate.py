@@ -19,7 +19,7 @@ def gather_for_metrics(accelerator: "Accelerator", batch: Batch, data: Any) -> A
 
     Use it in place of `accelerator.gather_for_metrics`, which knows only accelerate's own loaders.
     """
-    if "position_ids" in batch and "attention_mask" not in batch:
+    if "position_ids" in batch and not isinstance(batch.get("attention_mask"), torch.Tensor):
         raise OptionError(
             "A packed row holds several samples. Gather metrics from a loader without pack=True."
         )

@@ -20,9 +20,8 @@ from gpucache.errors import OptionError
 from gpucache.integrations._patching import replaced
 from gpucache.integrations.accelerate import gather_for_metrics
 from gpucache.loading.batch import Batch
-from gpucache.loading.dataset import CachedDataset, give_processor
+from gpucache.loading.dataset import CachedDataset, give_model, give_processor
 from gpucache.loading.loader import GpuCachedLoader
-from gpucache.recipes.tasks.packing import require_packable
 from gpucache.recipes.tokens import IGNORE
 
 __all__ = ["CachedTrainer", "CachedTrainerMixin"]
@@ -107,8 +106,8 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if not isinstance(self.train_dataset, CachedDataset):
             return super().get_train_dataloader()
         order = {name: value for name, value in self._loader_options.items() if name in _ORDER_OPTIONS}
-        if order.get("pack"):
-            require_packable(getattr(getattr(self.model, "config", None), "model_type", None))
+        if to_dict := getattr(getattr(self.model, "config", None), "to_dict", None):
+            give_model(self.train_dataset, to_dict())
         loader = self._loader(
             self.train_dataset,
             batch_size=self._train_batch_size,

@@ -1,5 +1,6 @@
 """What the loader yields."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,9 +35,19 @@ class Batch(dict[str, Any]):
         for key, value in self.items():
             if isinstance(value, torch.Tensor):
                 moved[key] = value.to(device, dtype if value.is_floating_point() else None, non_blocking)
+            elif isinstance(value, dict):  # a mask for each kind of layer
+                moved[key] = dict(Batch(value).to(device, dtype, non_blocking))
         return moved
 
     def copy(self) -> "Batch":
         twin = Batch(self)
         vars(twin).update(vars(self))
         return twin
+
+
+def tensors_in(values: Mapping[str, Any]) -> Iterator[torch.Tensor]:
+    for value in values.values():
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, dict):
+            yield from tensors_in(value)

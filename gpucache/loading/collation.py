@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,8 @@ class Collation:
     def __init__(self, about: About, *, several_ranks: bool, packed: bool = False) -> None:
         self._recipe = about.recipe
         self._packing = about.recipe.packing() if packed else None
+        if packed and (doubt := about.recipe.task.doubt_about_packing()):
+            warnings.warn(doubt, stacklevel=4)
         about.recipe.vision.batch_processor(about.name)  # if one is needed and missing, say so now
         # DDP, FSDP and ZeRO-3 hang or raise when one rank skips the vision tower.
         self._adds_dummies = several_ranks and about.has_images

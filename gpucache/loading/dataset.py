@@ -3,7 +3,7 @@
 import operator
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +122,11 @@ def as_dataset(cache: str | os.PathLike[str] | CachedDataset) -> CachedDataset:
 def give_processor(dataset: CachedDataset, processor: Any) -> None:
     """As if it had been given as `processor=`."""
     dataset.source = dataset.source.with_processor(processor)
+
+
+def give_model(dataset: CachedDataset, config: Mapping[str, Any]) -> None:
+    """The model that is really trained decides how samples are packed, whatever the cache was built for."""
+    dataset.source = dataset.source.with_model(config)
 
 
 def _checked_choice(

@@ -13,10 +13,12 @@ from gpucache.decode.devices import resolve_device
 from gpucache.decode.stream import Event, SideStream
 from gpucache.decode.threads import Queued, Threads
 from gpucache.errors import OptionError, require_choice, require_integers
-from gpucache.loading.batch import Batch
+from gpucache.loading.batch import Batch, tensors_in
 from gpucache.loading.collation import ENCODED, Encoded
+from gpucache.loading.masks import attention_masks
 from gpucache.loading.samples.protocol import SampleSource
 from gpucache.loading.stages import open_stage
+from gpucache.recipes.tasks.packing import MaskSpec
 
 # More threads than this only contend for the GIL.
 _MOST_DEFAULT_THREADS = 16
@@ -38,8 +40,7 @@ class Pending:
             queued = future.result()
             events.append(queued.event)
             self.batch.update(queued.value or {})
-        tensors = [value for value in self.batch.values() if isinstance(value, torch.Tensor)]
-        self.stream.hand_over(tensors, events)
+        self.stream.hand_over(tensors_in(self.batch), events)
         return self.batch
 
 
@@ -74,6 +75,8 @@ class Decoding:
         with self.stream.active():
             arguments = {key: value for key, value in collated.items() if key != ENCODED}
             batch = Batch(self.stream.upload_tensors(arguments))
+            if isinstance(spec := batch.get("attention_mask"), MaskSpec):
+                batch["attention_mask"] = attention_masks(spec, self.stream, self._dtype)
             batch.sample_ids = encoded.sample_ids
             batch.num_tokens = encoded.num_tokens
             batch.loss_weight = encoded.loss_weight

@@ -78,7 +78,7 @@ def compose(name: str, encoder: Encoder, vision: Vision, task: Task) -> BuildRec
 def _chat(
     processor: Any, options: ChatOptions, config: Mapping[str, Any], as_built: str | None
 ) -> BuildRecipe:
-    task = Supervised(pad_id=pad_id_of(tokenizer_of(processor)), model_type=config.get("model_type"))
+    task = Supervised(pad_id=pad_id_of(tokenizer_of(processor))).for_model(config)
     if isinstance(processor, ByteTokenizer):
         if given := list(options.template_settings()):
             raise OptionError(f"{given[0]} does not apply to the model bytes, which has no chat template.")

@@ -63,6 +63,9 @@ class TrainingRecipe:
             self, vision=_with_limits(self.vision, given), task=_with_limits(self.task, given)
         )
 
+    def for_model(self, config: Mapping[str, Any]) -> "TrainingRecipe":
+        return dataclasses.replace(self, task=self.task.for_model(config))
+
     def with_expansions(self, table: ExpansionTable) -> "TrainingRecipe":
         return dataclasses.replace(self, vision=self.vision.with_expansions(table))
 

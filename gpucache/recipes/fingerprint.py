@@ -10,7 +10,13 @@ from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.compose import make_recipe
 from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.drift import drift
-from gpucache.recipes.processors import has_images, load_processor, tokenizer_of, with_overrides
+from gpucache.recipes.processors import (
+    config_beside,
+    has_images,
+    load_processor,
+    tokenizer_of,
+    with_overrides,
+)
 from gpucache.recipes.registry import describe_name, is_built_in
 from gpucache.store.manifest import Manifest
 from gpucache.store.settings import differences, digest
@@ -63,6 +69,8 @@ def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, fo
             f"{folder} was built for {manifest.model}, and the given {type(processor).__name__} differs in "
             f"{'; '.join(found)}. Rebuild the cache for this model with --overwrite."
         )
+    if recipe.task.doubt_about_packing():
+        recipe = recipe.for_model(config_beside(processor))
     if has_images(processor):
         return dataclasses.replace(recipe, vision=recipe.vision.with_processor(processor))
     return recipe

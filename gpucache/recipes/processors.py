@@ -119,6 +119,20 @@ def model_config(model: Any) -> Mapping[str, Any]:
     return config
 
 
+def config_beside(processor: Any) -> Mapping[str, Any]:
+    """The `config.json` of the checkpoint that a processor or tokenizer was loaded from, if it is at hand."""
+    name = getattr(tokenizer_of(processor), "name_or_path", None)
+    if not name or not isinstance(name, str):
+        return {}
+    from transformers import PretrainedConfig
+
+    try:
+        config: Mapping[str, Any] = PretrainedConfig.get_config_dict(name, local_files_only=True)[0]
+    except (OSError, ValueError):
+        return {}
+    return config
+
+
 def context_length(processor: Any, config: Mapping[str, Any]) -> int | None:
     """How many tokens the model takes, by its configuration or else its tokenizer."""
     of_text = config.get("text_config") or config

@@ -43,7 +43,7 @@ RELEASED_SETTINGS = {
     "llamafactory/text": (*_EVERY_RECIPE, "eos_id", "end", "first_id", "unlabelled_id"),
 }
 # Settings that can differ while the tokens stay right.
-_INCIDENTAL = ("pad_id", "unlabelled_id", "model_type")
+_INCIDENTAL = ("pad_id", "unlabelled_id", "model_type", "image_window")
 
 POLICY_DEFAULTS: Settings = {
     "store": "raw",

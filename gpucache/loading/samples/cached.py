@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,9 @@ class CachedSamples(SampleSource):
     def with_processor(self, processor: Any) -> SampleSource:
         recipe = for_processor(self.cache.manifest, self.recipe, processor, self.cache.folder)
         return dataclasses.replace(self, recipe=recipe)
+
+    def with_model(self, config: Mapping[str, Any]) -> SampleSource:
+        return dataclasses.replace(self, recipe=self.recipe.for_model(config))
 
     def largest_usual_pixels(self) -> int:
         """Twice the 95th percentile of an even sample."""

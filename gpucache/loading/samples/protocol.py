@@ -1,6 +1,6 @@
 """The Sample source seam."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -43,7 +43,8 @@ class SampleSource(Population, Protocol):
 
     The calls come in this order:
 
-    1. `about` and `len`; `split_groups` and `sizes`, if only some samples are wanted; `with_processor`.
+    1. `about` and `len`; `split_groups` and `sizes`, if only some samples are wanted; `with_processor` and
+       `with_model`, if training names them.
     2. `largest_usual_pixels`, once for each decoder.
     3. `draw` and `costs`, by the plan, for each window of an epoch.
     4. `locate`, a few steps ahead, and later the `Read` that it has returned.
@@ -61,6 +62,9 @@ class SampleSource(Population, Protocol):
 
     def with_processor(self, processor: Any) -> "SampleSource":
         """The source for training with this processor. Raises ModelError if it is another model's."""
+
+    def with_model(self, config: Mapping[str, Any]) -> "SampleSource":
+        """The source for training a model of this configuration."""
 
     def largest_usual_pixels(self) -> int:
         """An area that all pictures but the outliers fit."""

@@ -1,7 +1,7 @@
 """Some of another source's samples, under the same IDs."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,6 +57,9 @@ class Selected(SampleSource):
 
     def with_processor(self, processor: Any) -> SampleSource:
         return dataclasses.replace(self, whole=self.whole.with_processor(processor))
+
+    def with_model(self, config: Mapping[str, Any]) -> SampleSource:
+        return dataclasses.replace(self, whole=self.whole.with_model(config))
 
     def largest_usual_pixels(self) -> int:
         return self.whole.largest_usual_pixels()

@@ -1,60 +1,89 @@
 """Several samples in one sequence, which cannot attend to each other."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucache._versions import require_transformers
-from gpucache.errors import OptionError
+from gpucache._numbers import Ints
+from gpucache.recipes.tasks.packable import WITH_IMAGE_BLOCKS
 from gpucache.recipes.tasks.padding import pad_ids, pad_labels, padded_length
 from gpucache.recipes.tokens import IGNORE, Segment, Sequences, unsupervised
 from gpucache.recipes.visions.protocol import Vision
 
-# Tested to confine attention by position IDs. Recurrent, linear-attention and ALiBi models do not.
-PACKABLE = frozenset({
-    "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3",
-    "smollm3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "smolvlm",
-})  # fmt: skip
+
+class MaskSpec(NamedTuple):
+    """Stands for attention masks until the batch is on its device. The arrays are shaped as the IDs."""
+
+    segments: Ints
+    images: Ints  # counted from 1, with 0 for text
+    window: int
+    images_in_full_layers: bool
 
 
-def require_packable(model_type: str | None) -> None:
-    if model_type is not None and model_type not in PACKABLE:
-        raise OptionError(
-            f"pack=True is refused for {model_type} models, which are not known to keep packed samples "
-            "apart. Use group_by_length=True."
-        )
-    require_transformers("pack=True", OptionError)
-
-
-def packed_batch(
-    packs: Sequences, length: int, *, vision: Vision, pad_id: int, max_length: int | None
-) -> dict[str, Any]:
+@dataclass(frozen=True, kw_only=True)
+class Packer:
     """With no mask and no cache, transformers reads each restart of the positions as a boundary."""
-    width = padded_length(max(length, max_length or 0), max_length)
-    sequences = [_filled(pack, width, pad_id) for pack in packs]
-    if vision.packs_into_one_sequence:
-        sequences = [[segment for sequence in sequences for segment in sequence]]
-        width *= len(packs)
 
-    lengths = [len(segment.ids) for sequence in sequences for segment in sequence]
-    boundaries = np.cumsum([0, *lengths], dtype=np.int32)
-    labels = pad_labels(sequences, width)
-    labels.reshape(-1)[boundaries[:-1]] = IGNORE  # or a sample's first token would be predicted from another
-    positions = [
-        np.concatenate([vision.positions(segment) for segment in sequence], axis=-1) for sequence in sequences
-    ]
-    batch = {
-        "input_ids": pad_ids(sequences, width, pad_id),
-        "labels": labels,
-        "position_ids": np.stack(positions, axis=-2),
-        "use_cache": False,
-    }
-    if len(sequences) > 1:  # FlashAttention finds the boundaries by itself only in a batch of one
-        for side in "qk":
-            batch[f"cu_seq_lens_{side}"] = boundaries.copy()
-            batch[f"max_length_{side}"] = max(lengths)
-    return vision.complete_batch(batch, sequences)
+    vision: Vision
+    pad_id: int
+    max_length: int | None
+    model_type: str | None = None
+    image_window: int | None = None
+
+    def __call__(self, packs: Sequences, length: int) -> dict[str, Any]:
+        vision = self.vision
+        width = padded_length(max(length, self.max_length or 0), self.max_length)
+        sequences = [_filled(pack, width, self.pad_id) for pack in packs]
+        if vision.packs_into_one_sequence:
+            sequences = [[segment for sequence in sequences for segment in sequence]]
+            width *= len(packs)
+
+        lengths = [len(segment.ids) for sequence in sequences for segment in sequence]
+        boundaries = np.cumsum([0, *lengths], dtype=np.int32)
+        labels = pad_labels(sequences, width)
+        labels.reshape(-1)[boundaries[:-1]] = (
+            IGNORE  # or a first token would be predicted from another sample
+        )
+        positions = [
+            np.concatenate([vision.positions(segment) for segment in sequence], axis=-1)
+            for sequence in sequences
+        ]
+        batch = {
+            "input_ids": pad_ids(sequences, width, self.pad_id),
+            "labels": labels,
+            "position_ids": np.stack(positions, axis=-2),
+            "use_cache": False,
+        }
+        may_be_recurrent = self.model_type is None and vision.may_serve_recurrent_models
+        # FlashAttention finds the boundaries by itself only in a batch of one.
+        if len(sequences) > 1 or may_be_recurrent:
+            for side in "qk":
+                batch[f"cu_seq_lens_{side}"] = boundaries.copy()
+                batch[f"max_length_{side}"] = max(lengths)
+        if may_be_recurrent:
+            batch["seq_idx"] = _segment_numbers(lengths, width).astype(np.int32)
+        return self._with_masks(vision.complete_batch(batch, sequences), lengths, width)
+
+    def _with_masks(self, batch: dict[str, Any], lengths: list[int], width: int) -> dict[str, Any]:
+        """transformers looks image blocks up by position, which goes wrong once positions restart."""
+        blocks = WITH_IMAGE_BLOCKS.get(self.model_type or "")
+        if blocks is None or self.image_window is None or blocks.key not in batch:
+            return batch
+        is_image = batch[blocks.key] == 1
+        begins_image = np.diff(is_image, prepend=False) & is_image
+        batch["attention_mask"] = MaskSpec(
+            segments=_segment_numbers(lengths, width),
+            images=begins_image.cumsum(axis=1) * is_image,
+            window=self.image_window,
+            images_in_full_layers=blocks.in_full_layers,
+        )
+        return batch
+
+
+def _segment_numbers(lengths: list[int], width: int) -> Ints:
+    return np.arange(len(lengths)).repeat(lengths).reshape(-1, width)
 
 
 def _filled(pack: Sequence[Segment], width: int, pad_id: int) -> list[Segment]:

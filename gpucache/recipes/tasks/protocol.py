@@ -1,6 +1,6 @@
 """The Task seam."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol
 
 from gpucache._numbers import Ints
@@ -30,6 +30,10 @@ class Task(Protocol):
     limits: ClassVar[tuple[str, ...]]  # the settings that a loader may change
     has_separate_target: ClassVar[bool] = False  # its labels are a sequence of their own
     pads_to_longest: ClassVar[bool] = True  # False if every batch has the same width
+
+    def for_model(self, config: Mapping[str, Any]) -> "Task":
+        """With what it needs of the model's configuration, whenever that becomes known."""
+        return self
 
     def records(self, tokens: Tokens, turns: Turns) -> list[tuple[Tokens, Turns]]:
         """What to store of an example. Raise RowError to reject it."""
@@ -63,4 +67,8 @@ class Task(Protocol):
 
     def packing(self, vision: Vision) -> Packing | None:
         """None if samples cannot be packed. Or raise OptionError, to give a reason."""
+        return None
+
+    def doubt_about_packing(self) -> str | None:
+        """A warning for those who pack."""
         return None

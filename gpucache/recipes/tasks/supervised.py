@@ -1,6 +1,7 @@
 """Supervised fine-tuning of a decoder-only model: one sequence, cut at `max_length`."""
 
-import functools
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from gpucache.recipes.expansion import Expansion
 from gpucache.recipes.tasks.cut import Cut, Stretch, Stretches
-from gpucache.recipes.tasks.packing import packed_batch, require_packable
+from gpucache.recipes.tasks.packable import UNKNOWN_MODEL, deciding_type, image_window, require_packable
+from gpucache.recipes.tasks.packing import Packer
 from gpucache.recipes.tasks.padding import decoder_only_batch, padded_length
 from gpucache.recipes.tasks.protocol import Packing, Task
 from gpucache.recipes.tokens import Sequences
@@ -23,7 +25,13 @@ class Supervised(Task):
 
     pad_id: int = 0
     max_length: int | None = None
-    model_type: str | None = None  # unknown when the model was given as an object
+    model_type: str | None = None  # None if it is not known
+    image_window: int | None = None  # the sliding window of a model whose image tokens see ahead
+
+    def for_model(self, config: Mapping[str, Any]) -> "Supervised":
+        if not config.get("model_type"):
+            return self
+        return dataclasses.replace(self, model_type=deciding_type(config), image_window=image_window(config))
 
     def keeps_all(self, safe_length: int | None) -> bool:
         if self.max_length is None:
@@ -37,8 +45,17 @@ class Supervised(Task):
         return decoder_only_batch(sequences, padded_length(length, self.max_length), self.pad_id)
 
     def packing(self, vision: Vision) -> Packing:
-        require_packable(self.model_type)
-        return functools.partial(packed_batch, vision=vision, pad_id=self.pad_id, max_length=self.max_length)
+        require_packable(self.model_type, vision)
+        return Packer(
+            vision=vision,
+            pad_id=self.pad_id,
+            max_length=self.max_length,
+            model_type=self.model_type,
+            image_window=self.image_window,
+        )
+
+    def doubt_about_packing(self) -> str | None:
+        return UNKNOWN_MODEL if self.model_type is None else None
 
 
 def cut_at(samples: Expansion, limit: int) -> Stretches:
