@@ -26,8 +26,8 @@ from gpucache.recipes.recipe import Recipe
 class GpuCachedLoader:
     """Yields a `Batch` for each step of an epoch, with equal shapes on every rank.
 
-    Only a finished pass moves on to the next epoch. Iterating again after `break` restarts the epoch, and
-    only `load_state_dict` resumes one.
+    A pass that has handed out its last batch moves on to the next epoch. Iterating again after an earlier
+    `break` restarts the epoch, and only `load_state_dict` resumes one.
 
     Args:
         cache: a folder, or a `CachedDataset`. The options from `max_length` on are that class's.
@@ -111,6 +111,7 @@ class GpuCachedLoader:
         self._prefetch = prefetch
         self._position = self._plan.start(0)
         self._resuming = False
+        self._resumes_a_finished_epoch = False
         self._prefetcher: Prefetcher[tuple[Pending, Position]] | None = None
         self._steps_by_epoch: dict[int, int] = {}
         self._waits = Waits()
@@ -128,6 +129,11 @@ class GpuCachedLoader:
     def epoch(self) -> int:
         return self._position.epoch
 
+    @property
+    def sampler(self) -> "GpuCachedLoader":
+        """The loader itself, for trainers that call `loader.sampler.set_epoch`, as Lightning does."""
+        return self
+
     def __len__(self) -> int:
         """The steps in the whole of the current epoch."""
         if self.epoch not in self._steps_by_epoch:
@@ -136,9 +142,13 @@ class GpuCachedLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         self._end_pass()
+        if self._resumes_a_finished_epoch:
+            self._resumes_a_finished_epoch = self._resuming = False
+            return
         if not self._resuming:
             self._position = self._plan.start(self.epoch)
         self._resuming = False
+        next_epoch = self._plan.start(self.epoch + 1)
         prepare = functools.partial(prepare_thread, self._decoding.stream)
         prefetcher = self._prefetcher = Prefetcher(self._prepare(self._position), self._prefetch, prepare)
         try:
@@ -161,7 +171,7 @@ class GpuCachedLoader:
                 asked = time.perf_counter()
                 is_first = False
                 self._waits.training += asked - delivered
-            self._position = self._plan.start(self.epoch + 1)
+            self._position = next_epoch
         finally:
             if not prefetcher.closed:
                 self._end_pass()
@@ -170,7 +180,9 @@ class GpuCachedLoader:
         """Start `epoch` from its beginning, unless a position within it has just been loaded."""
         require_integers(0, epoch=epoch)
         self._end_pass()
-        if not (self._resuming and epoch == self.epoch):
+        # A loop that saved its own epoch beside our state, in that epoch's last step, has nothing left of it.
+        self._resumes_a_finished_epoch = self._resuming and self._position == self._plan.start(int(epoch) + 1)
+        if not (self._resuming and epoch == self.epoch) and not self._resumes_a_finished_epoch:
             self._position = self._plan.start(int(epoch))
             self._resuming = False
 
@@ -184,6 +196,7 @@ class GpuCachedLoader:
         self._end_pass()
         self._position = position
         self._resuming = True
+        self._resumes_a_finished_epoch = False
 
     def stats(self) -> dict[str, Any]:
         """`wait_share`, the share of time spent waiting for data; `bottleneck`; and the seconds counted."""

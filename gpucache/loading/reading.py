@@ -86,7 +86,7 @@ class Reader:
         Several steps are fetched at once, and the kernel gets the next ones' bytes while these are used. That
         also halves the time that the GIL is held, because decoding evicts this code from the core's caches.
         """
-        steps = self.plan.steps(position, self._rank)
+        steps = self._steps_from(position)
         most_steps = clamp(_SAMPLES_AHEAD // self.plan.batch_size, *_STEPS_AHEAD)
         # Nothing overlaps the first batch, so it waits for no other, and the fetches start small.
         if first := self._fetch(steps, 1):
@@ -96,6 +96,13 @@ class Reader:
             following = self._fetch(steps, min(most_steps, 2 * len(fetch.steps)))
             yield from self._collate(fetch)
             fetch = following
+
+    def _steps_from(self, position: Position) -> Iterator[Step]:
+        """What comes after the epoch's last step is the next epoch."""
+        steps = itertools.chain(self.plan.steps(position, self._rank), [None])
+        for step, following in itertools.pairwise(steps):
+            assert step is not None
+            yield step if following else step._replace(after=self.plan.start(position.epoch + 1))
 
     def _fetch(self, steps: Iterator[Step], count: int) -> _Fetch | None:
         taken = list(itertools.islice(steps, count))

@@ -47,8 +47,9 @@ def test_closing_from_another_thread_ends_a_waiting_pass_with_our_error(chat_cac
 
     def close():
         reading.wait()
-        threading.Timer(0.1, may_go_on.set).start()
-        loader.close()
+        threading.Timer(0.5, may_go_on.set).start()
+        while not may_go_on.is_set():  # at first the pass may not quite have begun
+            loader.close()
 
     monkeypatch.setattr(Reader, "read_from", slowly)
     loader = GpuCachedLoader(chat_cache, batch_size=1, device="cpu")
@@ -84,3 +85,25 @@ def test_a_large_dummy_image_is_warned_of_once(tmp_path):
         GpuCachedLoader(cache, batch_size=1, pack=True, max_length=160, rank=0, world_size=2)
     )
     assert "past max_length=160: a rank with no image adds a dummy" in warning
+
+
+@pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"pack": True, "max_length": 400}])
+def test_a_loop_that_takes_exactly_its_length_moves_on_as_one_that_asks_for_more(chat_cache, options):
+    exact, asking = (GpuCachedLoader(chat_cache, batch_size=4, **options) for _ in range(2))
+    for epoch in range(3):
+        batches = iter(exact)
+        taken = [next(batches).sample_ids for _ in range(len(exact))]
+        assert taken == [batch.sample_ids for batch in asking]
+        assert exact.epoch == epoch + 1
+        assert exact.state_dict() == asking.state_dict()
+
+
+def test_a_loop_with_its_own_epoch_that_was_saved_in_a_last_step_does_not_repeat_it(chat_cache):
+    loader, resumed = (GpuCachedLoader(chat_cache, batch_size=4) for _ in range(2))
+    states = [loader.state_dict() for _ in loader]
+    resumed.load_state_dict(states[-1])
+    passes = []
+    for epoch in range(2):
+        resumed.set_epoch(epoch)
+        passes.append([batch.sample_ids for batch in resumed])
+    assert passes == [[], [batch.sample_ids for batch in loader]]
