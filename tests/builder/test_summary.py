@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from gpucache import CachedDataset
 from gpucache.store.columns import MOST_COLUMN_BYTES
-from tests.support.data import build, write_jsonl
+from tests.support.data import build, save_picture, write_jsonl
+from tests.support.models import processor as make_processor
 from tests.support.rows import PICTURES, chat, save_pictures
 
 ROW = {"prompt": "Q", "response": "A"}
@@ -113,3 +114,24 @@ def test_rows_that_are_read_twice_are_told(tmp_path, summary):
     assert "the rows of data/metadata.jsonl were read twice" in summary([file, folder / "*.jsonl"])
     (folder / "metadata.csv").write_text("prompt,response\nQ,A\n")
     assert "read twice if data/metadata.csv, data/metadata.jsonl are the same" in summary(folder)
+
+
+@pytest.mark.parametrize(("family", "is_said"), [("qwen2.5", True), ("qwen2", False)])
+def test_boxes_stay_as_written_and_a_model_that_reads_resized_pixels_gets_one_word(
+    tmp_path, capsys, family, is_said
+):
+    texts = [
+        '[{"bbox_2d": [10, 20, 300, 400]}]',
+        "at (12,30),(99,140)",
+        "[1, 2, 3, 4]",
+        "in 1, 2 or [3, 4] ways",
+    ]
+    rows = [
+        {"image": save_picture(tmp_path / "a.jpg", 900, 900), "prompt": "where?", "response": text}
+        for text in texts
+    ]
+    processor = make_processor(family)
+    cache = build(tmp_path, rows, model=processor, quiet=False)
+    assert capsys.readouterr().out.count("3 rows seem to hold boxes") == is_said
+    for text, item in zip(texts, CachedDataset(cache), strict=True):
+        assert text in processor.tokenizer.decode(item["input_ids"])

@@ -1,9 +1,10 @@
-"""Counts what is probably a mistake in any recipe's rows: typed control tokens, and unknown ones to learn."""
+"""Counts what is probably a mistake in any recipe's rows: boxes, typed control tokens and unknown ones."""
 
 import re
 from collections import Counter
 
-from gpucache.recipes.encoders.protocol import Encoder
+from gpucache.builder.tokens.boxes import BOXES_NOTE, answers_with_boxes, reads_resized_pixels
+from gpucache.recipes.composed import BuildRecipe
 from gpucache.recipes.processors import tokenizer_of
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
@@ -12,7 +13,9 @@ from gpucache.store.records import TokenIds
 
 
 class Oddities:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, recipe: BuildRecipe) -> None:
+        encoder = recipe.encoder
+        self._looks_for_boxes = reads_resized_pixels(recipe)
         tokenizer = tokenizer_of(encoder.processor)
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
         special = {str(token) for token in added if token.special}
@@ -24,6 +27,8 @@ class Oddities:
             self._unknown_id = None
 
     def count_in_text(self, example: Example, notes: Counter[str]) -> None:
+        if self._looks_for_boxes and answers_with_boxes(example):
+            notes[BOXES_NOTE] += 1
         if self._control is None:
             return
         text = "\n".join(turn.text + turn.reasoning for turn in example.turns)

@@ -45,7 +45,7 @@ class Worker:
         self._finder = MediaFinder(job)
         self._earlier = EarlierWork(job)
         self._images = ImageWriter(job, catalogue)
-        self._oddities = Oddities(job.recipe.encoder)
+        self._oddities = Oddities(job.recipe)
 
     def read(self, piece: Source) -> ReadPiece:
         return read_piece(piece, self._finder, self._job.out)
