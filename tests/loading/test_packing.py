@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from gpucache import CachedDataset, GpuCachedLoader, OptionError
 from gpucache.recipes.tasks.packable import PACKABLE
 from tests.support import models
-from tests.support.data import build, chat_rows
+from tests.support.data import ROOT, build, chat_rows
 from tests.support.flash_attention import use_flash_attention
 from tests.support.stock import conversations
 
@@ -128,6 +129,13 @@ def test_a_dummy_image_is_unseen_by_real_tokens(tmp_path, model_type, options):
     loader = GpuCachedLoader(opened(max_length=options.get("max_length")), batch_size=2, **ranks)
     assert all("pixel_values" in batch for batch in loader)
     assert worst_difference(model, opened, **{**ranks, **options}) < 1e-3
+
+
+def test_the_manual_lists_the_types_that_may_be_packed():
+    lines = re.findall(
+        r"^\| (?:Text|Vision).*", (ROOT / "docs/distributed.md").read_text(encoding="utf-8"), re.MULTILINE
+    )
+    assert set(re.findall(r"`(\w+)`", "".join(lines))) == PACKABLE
 
 
 def test_packs_of_several_rows_carry_their_boundaries_for_flash_attention(chat_cache):

@@ -131,7 +131,7 @@ def processor(family, **images):
         return hf.LlavaProcessor(hf.CLIPImageProcessorPil(**settings), text, **options)
     grids = [[56, 112], [112, 56], [112, 112]]
     return hf.LlavaNextProcessor(
-        hf.LlavaNextImageProcessorPil(**settings, image_grid_pinpoints=grids), text, **options
+        hf.LlavaNextImageProcessorPil(**{"image_grid_pinpoints": grids, **settings}), text, **options
     )
 
 

@@ -1,9 +1,10 @@
 """Compares our batch of one example with the stock processor's."""
 
+import contextlib
 import copy
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpucache.builder.images.check import StoredImage
 from gpucache.builder.tokens.original import stock_texts
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.pictures import upright_picture
+from gpucache.errors import ModelError
 from gpucache.recipes.chat import audit
 from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.encoders.template import TemplateEncoder
@@ -59,10 +61,12 @@ def difference_from_stock(
     pictures = [upright_picture(image) for image in images]
     if process := vision.batch_processor("the cache"):
         # It is the stock processor, but raises if it cannot find the answer.
-        process([[segment]], [tokens.prompt], [pictures])
+        with _blaming_the_processor(template, case):
+            process([[segment]], [tokens.prompt], [pictures])
         return None
 
-    theirs = _stock_batch(template, text, pictures, has_pixels=vision.pixels is not None)
+    with _blaming_the_processor(template, case):
+        theirs = _stock_batch(template, text, pictures, has_pixels=vision.pixels is not None)
     ours = _our_batch(recipe, _without_added_stops(segment, theirs["input_ids"][0], template), images)
     if missing := sorted(theirs.keys() - ours.keys() - {"token_type_ids"}):
         return f"its batch also has {missing}"
@@ -72,6 +76,19 @@ def difference_from_stock(
         if fault := _array_difference(key, ours[key], theirs[key], vision.pixels, tolerance):
             return fault
     return None
+
+
+@contextlib.contextmanager
+def _blaming_the_processor(template: TemplateEncoder, case: Case) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # a processor is anyone's code
+        raise ModelError(
+            f"{case.where}: {type(template.processor).__name__} cannot take it ({error!r}). "
+            "Change the row or the --chat-template to suit it."
+        ) from error
 
 
 def _label_fault(template: TemplateEncoder, example: Example, segment: Segment) -> str | None:
