@@ -22,6 +22,7 @@ from gpucache.integrations.accelerate import gather_for_metrics
 from gpucache.loading.batch import Batch
 from gpucache.loading.dataset import CachedDataset, give_model, give_processor
 from gpucache.loading.loader import GpuCachedLoader
+from gpucache.recipes.as_trained import as_trained
 from gpucache.recipes.tokens import IGNORE
 
 __all__ = ["CachedTrainer", "CachedTrainerMixin"]
@@ -99,8 +100,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._evaluated: torch.Tensor | None = None  # the summed loss and the tokens, while evaluating
         # On the instance, so that a subclass's own `compute_loss` is weighted too.
         self.compute_loss: Callable[..., Any] = functools.partial(self._weighted_loss, self.compute_loss)
-        if isinstance(self.train_dataset, CachedDataset) and self.processing_class is not None:
-            give_processor(self.train_dataset, self.processing_class)
+        self._match_processor_and_cache()
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, CachedDataset):
@@ -195,6 +195,16 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             return dataloader.after(num_batches)
         return super().get_resumed_dataloader(dataloader, num_batches)
 
+    def _match_processor_and_cache(self) -> None:
+        """The cache must be this processor's, and the one that is saved must serve what was trained."""
+        self._given_processor = self.processing_class
+        if isinstance(self.train_dataset, CachedDataset) and self._given_processor is not None:
+            give_processor(self.train_dataset, self._given_processor)
+            about = self.train_dataset.source.about
+            self.processing_class: Any = as_trained(
+                self._given_processor, about.recipe, about.processor_options
+            )
+
     def _close_feed(self) -> None:
         if self._feed is not None:
             self._feed.loader.close()
@@ -251,7 +261,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 "predict_with_generate needs the recipe seq2seq: other samples contain their answers."
             )
         return self._loader(
-            dataset, batch_size=self.args.eval_batch_size, shuffle=False, processor=self.processing_class
+            dataset, batch_size=self.args.eval_batch_size, shuffle=False, processor=self._given_processor
         )
 
     def _loader(self, dataset: CachedDataset, **options: Any) -> GpuCachedLoader:

@@ -1,5 +1,6 @@
 """A cache as a map-style dataset."""
 
+import copy
 import operator
 import os
 import warnings
@@ -74,7 +75,7 @@ class CachedDataset:
         selected = select(whole, choice, keeps_all=limited.keeps_all(built, opened.manifest.safe_length))
         self.source = selected
         self.left_out = selected.left_out
-        self._report_losses()
+        _report_losses(self)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -96,27 +97,37 @@ class CachedDataset:
     def __repr__(self) -> str:
         return f"CachedDataset({self.source.about.name!r}, {len(self):,} samples)"
 
-    def _report_losses(self) -> None:
-        about = self.source.about
-        if len(self) == 0:
-            remedy = "Add data, or change these options"
-            if self.left_out:
-                remedy = "Raise max_length"
-                if "max_pixels" in about.recipe.limits:
-                    remedy += " or lower max_pixels"
-            options = {name: value for name, value in about.options.items() if value}
-            raise OptionError(f"No sample of {about.name} is left with {options}. {remedy}.")
-        if self.left_out:
-            warnings.warn(
-                f"{self.left_out:,} samples of {about.name} are left out, because max_length="
-                f"{about.recipe.max_length} would cut them inside an image or before their answer. Raise "
-                "max_length or, for a model that has one, lower max_pixels.",
-                stacklevel=3,
-            )
+
+def _report_losses(dataset: CachedDataset) -> None:
+    about = dataset.source.about
+    if len(dataset) == 0:
+        remedy = "Add data, or change these options"
+        if dataset.left_out:
+            remedy = "Raise max_length"
+            if "max_pixels" in about.recipe.limits:
+                remedy += " or lower max_pixels"
+        options = {name: value for name, value in about.options.items() if value}
+        raise OptionError(f"No sample of {about.name} is left with {options}. {remedy}.")
+    if dataset.left_out:
+        warnings.warn(
+            f"{dataset.left_out:,} samples of {about.name} are left out, because max_length="
+            f"{about.recipe.max_length} would cut them inside an image or before their answer. Raise "
+            "max_length or, for a model that has one, lower max_pixels.",
+            stacklevel=3,
+        )
 
 
 def as_dataset(cache: str | os.PathLike[str] | CachedDataset) -> CachedDataset:
     return cache if isinstance(cache, CachedDataset) else CachedDataset(cache)
+
+
+def with_max_length(dataset: CachedDataset, max_length: int) -> CachedDataset:
+    """Another dataset, as if this one had been opened with it."""
+    limited = copy.copy(dataset)
+    limited.source = dataset.source.with_limits({"max_length": max_length})
+    limited.left_out = limited.source.about.left_out
+    _report_losses(limited)
+    return limited
 
 
 def give_processor(dataset: CachedDataset, processor: Any) -> None:

@@ -185,6 +185,51 @@ def test_the_mixin_serves_seq2seq_generation(tmp_path):
     assert np.isfinite(output.metrics["test_loss"])
 
 
+def test_a_checkpoints_processor_serves_what_was_trained(tmp_path):
+    from PIL import Image
+
+    template = "{{ greeting | default('') }}" + models.SMOL
+    options = {"chat_template": template, "template_options": {"greeting": 'It\'s "me"\n'}}
+    cache = build(
+        tmp_path,
+        chat_rows(tmp_path, 6),
+        model=models.processor("smolvlm"),
+        processor_options={"do_image_splitting": False},
+        **options,
+    )
+    given = models.processor("smolvlm")
+    trainer = CachedTrainer(
+        models.model("smolvlm"),
+        arguments(tmp_path, max_steps=1, save_strategy="steps", save_steps=1),
+        train_dataset=CachedDataset(cache),
+        processing_class=given,
+    )
+    trainer.train()
+    saved = transformers.AutoProcessor.from_pretrained(tmp_path / "checkpoint-1")
+    picture = Image.new("RGB", (300, 300))
+    assert saved.image_processor(picture, return_tensors="pt")["pixel_values"].shape[1] == 1
+    assert given.image_processor(picture, return_tensors="pt")["pixel_values"].shape[1] == 10
+    chat = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
+    assert saved.apply_chat_template(chat) == 'It\'s "me"\n' + given.apply_chat_template(chat)
+    assert saved.apply_chat_template(chat, greeting="") == given.apply_chat_template(chat)
+    assert len(CachedDataset(cache, processor=saved)) == 6
+
+
+def test_a_checkpoints_processor_has_the_datasets_pixel_budget(tmp_path):
+    processor = models.processor("qwen2")
+    cache = build(tmp_path, chat_rows(tmp_path, 6), model=processor, max_pixels=20_000)
+    trainer = CachedTrainer(
+        models.model("qwen2"),
+        arguments(tmp_path),
+        train_dataset=CachedDataset(cache, max_pixels=5000),
+        eval_dataset=CachedDataset(cache),
+        processing_class=processor,
+    )
+    assert np.isfinite(trainer.evaluate()["eval_loss"])
+    trainer.save_model()
+    assert transformers.AutoProcessor.from_pretrained(tmp_path).image_processor.size["longest_edge"] == 5000
+
+
 def test_what_cannot_be_honoured_is_refused(tmp_path):
     dataset = CachedDataset(
         build(tmp_path, [{"prompt": "a", "response": "b"}], model=models.tokenizer()), max_length=99

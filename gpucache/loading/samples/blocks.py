@@ -8,6 +8,7 @@ import numpy as np
 from gpucache._numbers import Bytes, Ints
 from gpucache.loading.samples.cached import CachedSamples
 from gpucache.loading.samples.protocol import Read, Sample
+from gpucache.recipes.composed import Limits
 from gpucache.recipes.tasks.cut import Cut, Sizes
 from gpucache.recipes.tokens import Tokens
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN, IndexView, entries_of
@@ -23,6 +24,10 @@ class Blocks(CachedSamples):
 
     def __len__(self) -> int:
         return self.cache.manifest.tokens // self.length
+
+    def with_limits(self, limits: Limits) -> "Blocks":
+        recipe = self.recipe.limited(limits)
+        return Blocks(self.cache, recipe, recipe.task.block_length or self.length)
 
     def split_groups(self, sample_ids: Ints) -> Ints:
         return sample_ids

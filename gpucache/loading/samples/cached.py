@@ -12,7 +12,7 @@ import numpy as np
 from gpucache._numbers import Bytes, Ints, clamp
 from gpucache.decode.jobs import EncodedImage
 from gpucache.loading.samples.protocol import About, Read, Sample, SampleSource
-from gpucache.recipes.composed import TrainingRecipe
+from gpucache.recipes.composed import Limits, TrainingRecipe
 from gpucache.recipes.fingerprint import for_processor
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.recipes.tokens import Tokens
@@ -40,6 +40,7 @@ class CachedSamples(SampleSource):
             tokenizer=manifest.tokenizer,
             has_images=manifest.images > 0,
             options=self.recipe.limits,
+            processor_options=manifest.policies["processor_options"],
             context_length=manifest.context_length,
             splits_by_content=self._splits_by_content(),
         )
@@ -56,6 +57,9 @@ class CachedSamples(SampleSource):
     def with_processor(self, processor: Any) -> SampleSource:
         recipe = for_processor(self.cache.manifest, self.recipe, processor, self.cache.folder)
         return dataclasses.replace(self, recipe=recipe)
+
+    def with_limits(self, limits: Limits) -> "CachedSamples":
+        return dataclasses.replace(self, recipe=self.recipe.limited(limits))
 
     def with_model(self, config: Mapping[str, Any]) -> SampleSource:
         return dataclasses.replace(self, recipe=self.recipe.for_model(config))

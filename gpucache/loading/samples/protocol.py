@@ -10,7 +10,7 @@ from gpucache._numbers import Ints
 from gpucache.decode.jobs import EncodedImage
 from gpucache.plan.population import Population, Shuffle
 from gpucache.plan.sequences import Costs
-from gpucache.recipes.composed import TrainingRecipe
+from gpucache.recipes.composed import Limits, TrainingRecipe
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.recipes.tokens import Segment
 
@@ -32,7 +32,9 @@ class About:
     recipe: TrainingRecipe
     tokenizer: dict[str, Any]  # its fingerprint
     has_images: bool
+    processor_options: Mapping[str, Any] = field(default_factory=dict)  # that it was built with
     context_length: int | None = None  # the model's, if it is known
+    left_out: int = 0  # samples that the limits would spoil
     splits_by_content: bool = False  # its split groups are hashes, and not numbers in order
     # All else that decides which samples there are and how long, and so must not change on resuming.
     options: dict[str, Any] = field(default_factory=dict)
@@ -43,8 +45,8 @@ class SampleSource(Population, Protocol):
 
     The calls come in this order:
 
-    1. `about` and `len`; `split_groups` and `sizes`, if only some samples are wanted; `with_processor` and
-       `with_model`, if training names them.
+    1. `about` and `len`; `split_groups` and `sizes`, if only some samples are wanted; `with_limits`,
+       `with_processor` and `with_model`, if a trainer has them.
     2. `largest_usual_pixels`, once for each decoder.
     3. `draw` and `costs`, by the plan, for each window of an epoch.
     4. `locate`, a few steps ahead, and later the `Read` that it has returned.
@@ -62,6 +64,9 @@ class SampleSource(Population, Protocol):
 
     def with_processor(self, processor: Any) -> "SampleSource":
         """The source for training with this processor. Raises ModelError if it is another model's."""
+
+    def with_limits(self, limits: Limits) -> "SampleSource":
+        """As if it had been opened with them."""
 
     def with_model(self, config: Mapping[str, Any]) -> "SampleSource":
         """The source for training a model of this configuration."""

@@ -12,6 +12,7 @@ from gpucache.loading.samples.protocol import About, Read, SampleSource
 from gpucache.plan.population import Shuffle
 from gpucache.plan.selection import Selection
 from gpucache.plan.split import bar_for, in_validation, scores
+from gpucache.recipes.composed import Limits
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.store.index import scan
 
@@ -41,7 +42,7 @@ class Selected(SampleSource):
         }
         if self.choice.split and about.splits_by_content:
             chosen["split_by"] = "content"  # a cache of format 1 with the same identity has other sides
-        return dataclasses.replace(about, options={**about.options, **chosen})
+        return dataclasses.replace(about, left_out=self.left_out, options={**about.options, **chosen})
 
     def __len__(self) -> int:
         return self.selection.count
@@ -57,6 +58,9 @@ class Selected(SampleSource):
 
     def with_processor(self, processor: Any) -> SampleSource:
         return dataclasses.replace(self, whole=self.whole.with_processor(processor))
+
+    def with_limits(self, limits: Limits) -> "Selected":
+        return select(self.whole.with_limits(limits), self.choice, keeps_all=False)
 
     def with_model(self, config: Mapping[str, Any]) -> SampleSource:
         return dataclasses.replace(self, whole=self.whole.with_model(config))

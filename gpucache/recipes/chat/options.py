@@ -35,10 +35,24 @@ class ChatOptions:
         """The names of those that are not at their defaults."""
         return [*(["train_on"] if self.train_on != "assistant" else []), *self.template_settings()]
 
+    def as_defaults(self) -> str:
+        """Jinja that writes nothing, and makes the options the defaults of a template that follows it."""
+        settings = [
+            f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+            for name, value in sorted(self.template_options.items())
+            if name.isidentifier()
+        ]
+        # The last tag keeps Jinja from trimming a newline that the template begins with.
+        return "".join([*settings, "{{ '' }}"]) if settings else ""
+
     def applied_to(self, processor: Any) -> Any:
         """A processor or tokenizer that has the chosen template. The given one is left as it is."""
-        if self.chat_template is None:
+        own = getattr(processor, "chat_template", None)
+        template = self.chat_template or own
+        if isinstance(template, str):
+            template = template.removeprefix(self.as_defaults())  # as a checkpoint's has them
+        if template == own:
             return processor
         processor = copy.copy(processor)
-        processor.chat_template = self.chat_template
+        processor.chat_template = template
         return processor
