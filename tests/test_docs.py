@@ -43,7 +43,7 @@ def folder(tmp_path):
     "page", [page for page in PAGES if commands(page) or blocks(page, "python")], ids=lambda page: page.name
 )
 def test_a_pages_samples_run(page, folder):
-    for module in ("accelerate", "ray"):
+    for module in ("accelerate", "lightning", "ray", "trl"):
         pytest.importorskip(module)
     rows = chat_rows(folder, 20)
     (folder / "more").mkdir()

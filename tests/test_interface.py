@@ -10,7 +10,8 @@ import pytest
 from gpucache import cli, recipes
 from gpucache.store.settings import RELEASED_SETTINGS
 
-MODULES = ("gpucache", *(f"gpucache.integrations.{name}" for name in ("accelerate", "sat", "transformers")))
+INTEGRATIONS = ("accelerate", "sat", "transformers", "trl")
+MODULES = ("gpucache", *(f"gpucache.integrations.{name}" for name in INTEGRATIONS))
 PROTOCOLS = ("__init__", "__call__", "__len__", "__iter__", "__getitem__", "__enter__")
 
 
@@ -60,6 +61,6 @@ def recipe_protocol():
 
 
 def test_the_public_interface_is_the_pinned_one():
-    pytest.importorskip("accelerate")
+    pytest.importorskip("trl")
     pinned = Path(__file__).with_name("interface.txt").read_text().splitlines()
     assert [*python_names(), *flags(), *stored_settings(), *recipe_protocol()] == pinned
