@@ -79,6 +79,15 @@ def test_packed_logits_equal_unpacked_on_vision_models(tmp_path, model_type):
     assert worst_difference(model, opened, with_a_mask, **options) > 1e-2
 
 
+@pytest.mark.parametrize("model_type", VISION)
+def test_packed_logits_equal_unpacked_on_vision_models_with_a_cache_of_text(tmp_path, model_type):
+    model, tokenizer = models.model(VISION[model_type], model_type), models.tokenizer()
+    model.config.save_pretrained(tmp_path / "model")
+    tokenizer.name_or_path = str(tmp_path / "model")
+    cache = build(tmp_path, [{**row, "images": []} for row in chat_rows(tmp_path, 9)], model=tokenizer)
+    assert worst_difference(model, functools.partial(CachedDataset, cache), pack=True, max_length=300) < 1e-3
+
+
 @pytest.mark.parametrize("model_type", ["gemma3", "gemma4"])
 def test_gemmas_packs_are_exact_only_with_their_masks_which_eager_attention_takes_too(tmp_path, model_type):
     opened, model = cache_and_model(tmp_path, model_type, conversations(tmp_path, 8, seed=0, sizes=[]))

@@ -22,12 +22,12 @@ TEXT_MODELS = frozenset({
     "qwen3", "qwen3_moe", "smollm3",
 })  # fmt: skip
 _AROUND_ANY_TEXT_MODEL = frozenset({"idefics3", "internvl", "llava", "llava_next", "mistral3", "smolvlm"})
-_WITH_M_ROPE = frozenset({"glm46v", "glm4v", "qwen2_5_vl", "qwen2_vl", "qwen3_vl"})
+WITH_M_ROPE = frozenset({"glm46v", "glm4v", "qwen2_5_vl", "qwen2_vl", "qwen3_vl"})
 WITH_IMAGE_BLOCKS = {
     "gemma3": ImageBlocks("token_type_ids", in_full_layers=True),
     "gemma4": ImageBlocks("mm_token_type_ids", in_full_layers=False),
 }
-PACKABLE = TEXT_MODELS | _AROUND_ANY_TEXT_MODEL | _WITH_M_ROPE | WITH_IMAGE_BLOCKS.keys()
+PACKABLE = TEXT_MODELS | _AROUND_ANY_TEXT_MODEL | WITH_M_ROPE | WITH_IMAGE_BLOCKS.keys()
 
 _GEMMA_WINDOWS = {"gemma3": 4096, "gemma4": 512}  # where a configuration leaves it out
 _TO_MAKE_IT_KNOWN = "Build the cache with the model's name or folder, or train with CachedTrainer"
@@ -58,7 +58,7 @@ def image_window(config: Mapping[str, Any]) -> int | None:
 def require_packable(model_type: str | None, vision: Vision) -> None:
     if model_type is None and vision.image_tokens_may_see_ahead:
         raise OptionError(f"pack=True needs this model's configuration, for its masks. {_TO_MAKE_IT_KNOWN}.")
-    lacks_positions = model_type in _WITH_M_ROPE and not vision.knows_positions
+    lacks_positions = model_type in WITH_M_ROPE and not vision.knows_positions
     if model_type is not None and (model_type not in PACKABLE or lacks_positions):
         raise OptionError(
             f"pack=True is refused for {model_type} models, which are not known to keep packed samples "

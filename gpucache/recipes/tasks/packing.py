@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpucache._numbers import Ints
-from gpucache.recipes.tasks.packable import WITH_IMAGE_BLOCKS
+from gpucache.recipes.tasks.packable import WITH_IMAGE_BLOCKS, WITH_M_ROPE
 from gpucache.recipes.tasks.padding import pad_ids, pad_labels, padded_length
 from gpucache.recipes.tokens import IGNORE, Segment, Sequences, unsupervised
 from gpucache.recipes.visions.protocol import Vision
@@ -46,14 +46,10 @@ class Packer:
         labels.reshape(-1)[boundaries[:-1]] = (
             IGNORE  # or a first token would be predicted from another sample
         )
-        positions = [
-            np.concatenate([vision.positions(segment) for segment in sequence], axis=-1)
-            for sequence in sequences
-        ]
         batch = {
             "input_ids": pad_ids(sequences, width, self.pad_id),
             "labels": labels,
-            "position_ids": np.stack(positions, axis=-2),
+            "position_ids": self._positions(sequences),
             "use_cache": False,
         }
         may_be_recurrent = self.model_type is None and vision.may_serve_recurrent_models
@@ -65,6 +61,17 @@ class Packer:
         if may_be_recurrent:
             batch["seq_idx"] = _segment_numbers(lengths, width).astype(np.int32)
         return self._with_masks(vision.complete_batch(batch, sequences), lengths, width)
+
+    def _positions(self, sequences: Sequences) -> Ints:
+        by_sequence = [
+            np.concatenate([self.vision.positions(segment) for segment in sequence], axis=-1)
+            for sequence in sequences
+        ]
+        positions = np.stack(by_sequence, axis=-2)
+        if self.model_type in WITH_M_ROPE and positions.ndim == 2:
+            # A cache of text alone. These models look for boundaries only in the first of four lines.
+            return np.stack([positions] * 4)
+        return positions
 
     def _with_masks(self, batch: dict[str, Any], lengths: list[int], width: int) -> dict[str, Any]:
         """transformers looks image blocks up by position, which goes wrong once positions restart."""
