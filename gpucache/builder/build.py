@@ -31,6 +31,7 @@ from gpucache.recipes.processors import (
     is_name,
     load_processor,
     model_config,
+    require_effective,
     tokenizer_of,
     with_overrides,
 )
@@ -213,6 +214,8 @@ def _built_in_recipe(
     if model == BYTES_MODEL and overrides.keys() == {"max_pixels"}:  # it has a vision, but no image processor
         recipe = make_recipe(choice, processor, chat)
         return BuildRecipe(recipe.encoder, recipe.training.limited(overrides)), config
+    if as_built is None:
+        require_effective(processor, overrides)
     known = config or config_beside(processor)
     return make_recipe(choice, with_overrides(processor, overrides), chat, known, as_built=as_built), config
 

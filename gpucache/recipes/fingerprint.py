@@ -14,6 +14,7 @@ from gpucache.recipes.processors import (
     config_beside,
     has_images,
     load_processor,
+    size_entry,
     tokenizer_of,
     with_overrides,
 )
@@ -65,9 +66,13 @@ def for_processor(manifest: Manifest, recipe: TrainingRecipe, processor: Any, fo
     if comparable and not found:
         found = _setting_differences(manifest, recipe, processor)
     if found:
+        remedy = "Rebuild the cache for this model with --overwrite"
+        if len(found) == 1 and found[0].startswith("max_pixels "):
+            budget = size_entry(processor.image_processor.size, "longest_edge")
+            remedy = f"Pass max_pixels={budget} too, or rebuild the cache with --overwrite"
         raise ModelError(
             f"{folder} was built for {manifest.model}, and the given {type(processor).__name__} differs in "
-            f"{'; '.join(found)}. Rebuild the cache for this model with --overwrite."
+            f"{'; '.join(found)}. {remedy}."
         )
     if recipe.task.doubt_about_packing():
         recipe = recipe.for_model(config_beside(processor))

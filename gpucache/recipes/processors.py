@@ -163,6 +163,16 @@ def with_overrides(processor: Any, overrides: Mapping[str, Any]) -> Any:
     return processor
 
 
+def require_effective(processor: Any, overrides: Mapping[str, Any]) -> None:
+    """Some processors hand their image processor arguments that overrule its settings."""
+    for name, always in getattr(processor, "images_kwargs", {}).items():
+        if overrides.get(name, always) != always and hasattr(processor.image_processor, name):
+            remedy = "For one tile, give max_patches=1" if name == "crop_to_patches" else "Leave it out"
+            raise OptionError(
+                f"{name} would have no effect: {type(processor).__name__} always passes {always!r}. {remedy}."
+            )
+
+
 def _with_pixel_limit(images: Any, name: str, value: int) -> dict[str, int]:
     size = {key: size_entry(images.size, key) for key in ("shortest_edge", "longest_edge")}
     return {**size, "shortest_edge" if name == "min_pixels" else "longest_edge": value}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpucache import CachedDataset, GpuCachedLoader, OptionError
+from gpucache import CachedDataset, GpuCachedLoader, ModelError, OptionError
 from gpucache.store.manifest import read_manifest
 from tests.support import models
 from tests.support.data import build, levels, rejections, save_picture
@@ -217,6 +217,8 @@ def test_the_pixel_budget_changes_with_no_rebuild(tmp_path):
     build(tmp_path, rows, model=models.processor("qwen2"))
     smaller = models.processor("qwen2", size={"shortest_edge": 56 * 56, "longest_edge": 9000})
     assert max(compare_with_stock(tmp_path, smaller, rows, max_pixels=9000, processor=smaller)) <= 1.0
+    with pytest.raises(ModelError, match="Pass max_pixels=9000"):
+        CachedDataset(tmp_path / "cache", processor=smaller)
 
 
 def test_a_raised_pixel_budget_leaves_out_what_max_length_now_cuts_inside_an_image(tmp_path):
@@ -237,6 +239,17 @@ def test_settings_are_overridden_on_a_copy(tmp_path):
     assert max(compare_with_stock(tmp_path, unsplit, rows, processor=processor)) <= 1.0
     with pytest.raises(OptionError, match="do_magic"):
         build(tmp_path, rows, model=processor, processor_options={"do_magic": True})
+
+
+@pytest.mark.parametrize(
+    ("family", "option"), [("internvl", {"crop_to_patches": False}), ("gemma3", {"do_pan_and_scan": True})]
+)
+def test_a_setting_that_the_processor_would_overrule_is_refused(tmp_path, family, option):
+    processor = models.processor(family)
+    if not option.keys() <= getattr(processor, "images_kwargs", {}).keys():
+        pytest.skip("this transformers does not show a processor's own arguments")
+    with pytest.raises(OptionError, match=f"{next(iter(option))} would have no effect"):
+        build(tmp_path, conversations(tmp_path, 1, seed=0), model=processor, processor_options=option)
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)
