@@ -23,12 +23,14 @@ def require_honoured(args: Any, recipe: TrainingRecipe) -> None:
         if getattr(args, name, values[0]) not in values:
             raise _refused(args, name, remedy)
     is_in_blocks = recipe.task.block_length is not None
-    if args.padding_free and not args.packing and not is_in_blocks:
+    if args.padding_free and not args.packing:
         raise _refused(
             args, "padding_free", "Use packing=True, or train_sampling_strategy='group_by_length'."
         )
     if args.packing and args.packing_strategy != "bfd" and not is_in_blocks:
         raise _refused(args, "packing_strategy", "Samples are never split between packs; use 'bfd'.")
+    if is_in_blocks and not args.packing:
+        raise _refused(args, "packing", "The recipe text joins documents into blocks, so set it to True.")
     _require_same_labels(args, recipe)
     _require_same_template(args, recipe)
 
@@ -40,7 +42,7 @@ def limited(dataset: CachedDataset, args: Any) -> CachedDataset:
         return dataset
     if "max_length" not in recipe.limits:
         raise _refused(args, "max_length", "This cache takes no such limit, so set it to None.")
-    if recipe.max_length in (None, _DEFAULT_MAX_LENGTH):
+    if recipe.max_length is None or recipe.task.block_length == _DEFAULT_MAX_LENGTH:  # a block's default too
         return with_max_length(dataset, args.max_length)
     if args.max_length != _DEFAULT_MAX_LENGTH:
         raise _refused(

@@ -177,10 +177,12 @@ class GpuCachedLoader:
                 self._end_pass()
 
     def set_epoch(self, epoch: int) -> None:
-        """Start `epoch` from its beginning, unless a position within it has just been loaded."""
+        """Start `epoch` from its beginning, unless a position within it has just been loaded.
+
+        If that position is its very end, the next pass is empty, and the one after it is the next epoch.
+        """
         require_integers(0, epoch=epoch)
         self._end_pass()
-        # A loop that saved its own epoch beside our state, in that epoch's last step, has nothing left of it.
         self._resumes_a_finished_epoch = self._resuming and self._position == self._plan.start(int(epoch) + 1)
         if not (self._resuming and epoch == self.epoch) and not self._resumes_a_finished_epoch:
             self._position = self._plan.start(int(epoch))

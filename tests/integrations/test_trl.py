@@ -232,6 +232,20 @@ def test_max_length_is_honoured_unless_the_dataset_has_another(text_trainer):
     assert max(len(item["input_ids"]) for item in text_trainer({"max_length": 56}).train_dataset) == 56
     with pytest.raises(OptionError, match="max_length=48"):
         text_trainer({"max_length": 56}, max_length=48)
+    with pytest.raises(OptionError, match="max_length=4096"):
+        text_trainer({"max_length": 1024}, max_length=4096)
+
+
+def test_documents_are_in_blocks_of_max_length_and_only_with_packing(tmp_path):
+    dataset = CachedDataset(build(tmp_path, [{"text": "the cat sits " * 200}] * 9, model=models.tokenizer()))
+
+    def trainer(**options):
+        given = {"train_dataset": dataset, "processing_class": models.tokenizer()}
+        return CachedSFTTrainer(models.text_model(), config(tmp_path, max_length=64, **options), **given)
+
+    assert {batch["input_ids"].shape[1] for batch in trainer(packing=True).get_train_dataloader()} == {64}
+    with pytest.raises(OptionError, match="packing=False"):
+        trainer()
 
 
 def test_options_that_agree_with_the_cache_are_accepted(text_trainer, tmp_path):
