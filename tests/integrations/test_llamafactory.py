@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import sys
 
 import numpy as np
@@ -174,10 +175,82 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(tmp_path, capsys, 
     assert option.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_an_unknown_version_is_refused(monkeypatch, capsys):
-    monkeypatch.setattr("llamafactory.extras.env.VERSION", "1.0.0")
+def test_an_older_release_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr("llamafactory.extras.env.VERSION", "0.9.4")
     assert main(["llamafactory", "train", "a.yaml"]) == 2
-    assert "1.0.0" in capsys.readouterr().err
+    assert "0.9.4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("family", "settings"), [("qwen2", {"packing": True}), ("text", {"stage": "pt"})])
+def test_a_newer_release_is_tried_with_a_warning(tmp_path, monkeypatch, steps, family, settings):
+    monkeypatch.setattr("llamafactory.extras.env.VERSION", "0.10.0")
+    if family == "text":
+        data = "documents", [{"text": f"so {number} end " * 9} for number in range(20)]
+    else:
+        data = "chat", chats(tmp_path, 12, [(56, 84), (300, 200)])
+    config = write_run(
+        tmp_path, family, *data, max_steps=1, cutoff_len=400 if data[0] == "chat" else 32, **settings
+    )
+    with pytest.warns(UserWarning, match=r"not been tested with LLaMA-Factory 0\.10\.0"):
+        assert main(["llamafactory", "train", str(config)]) == 0
+    assert len(steps) == 1
+
+
+@pytest.mark.parametrize("change", ["a hook is gone", "pictures are resized otherwise"])
+def test_a_newer_release_that_differs_is_refused(tmp_path, monkeypatch, capsys, steps, change):
+    monkeypatch.setattr("llamafactory.extras.env.VERSION", "0.10.0")
+    if change == "a hook is gone":
+        monkeypatch.delattr("llamafactory.train.sft.workflow.SFTDataCollatorWith4DAttentionMask")
+    else:
+        resize = "llamafactory.data.mm_plugin.Qwen2VLPlugin._preprocess_image"
+        monkeypatch.setattr(resize, lambda self, image, **_: image.resize((140, 140)))
+    config = write_run(tmp_path, "qwen2", "chat", chats(tmp_path, 4, [(56, 84)]), max_steps=1)
+    assert main(["llamafactory", "train", str(config)]) == 2
+    reason = "lacks a name" if change == "a hook is gone" else "other tokens"
+    assert reason in capsys.readouterr().err.splitlines()[-1]
+    assert not steps
+
+
+def templates_in_the_manual():
+    manual = (ROOT / "docs/trainers.md").read_text(encoding="utf-8")
+    return re.findall(
+        r"`(\w+)`", re.search(r"Images work with the\stemplates (.*?)\.\s", manual, re.DOTALL)[1]
+    )
+
+
+def test_the_manual_lists_every_template_that_is_accepted_with_images():
+    from llamafactory.data.template import TEMPLATES
+
+    plugins = {name: type(template.mm_plugin).__name__ for name, template in TEMPLATES.items()}
+    accepted = {
+        name
+        for name, plugin in plugins.items()
+        if plugin in ("Qwen2VLPlugin", "Qwen3VLPlugin", "LlavaPlugin")
+    }
+    assert set(templates_in_the_manual()) == accepted
+
+
+@pytest.mark.parametrize("template", templates_in_the_manual())
+def test_every_template_that_is_accepted_with_images_gives_its_own_batches(tmp_path, steps, template):
+    from llamafactory.data.template import TEMPLATES
+
+    plugin = TEMPLATES[template].mm_plugin
+    family = {"Qwen2VLPlugin": "qwen2", "Qwen3VLPlugin": "qwen3", "LlavaPlugin": "llava"}[
+        type(plugin).__name__
+    ]
+    sizes = {"qwen2": [(56, 84)], "qwen3": [(64, 96)], "llava": [(56, 56)]}[family]
+    rows = chats(tmp_path, 6, sizes)
+    if TEMPLATES[template].efficient_eos:  # as the manual says
+        rows = [row for row in rows if len(row["messages"]) == 2]
+    config = write_run(tmp_path, family, "chat", rows, template=template)
+    if plugin.image_token == "<|imgpad|>":  # the tiny model's token, under this template's name for it
+        for path in (tmp_path / "model").glob("*"):
+            if path.suffix in (".json", ".jinja"):
+                path.write_text(path.read_text().replace("<|image_pad|>", plugin.image_token))
+        settings = json.loads((tmp_path / "model/tokenizer_config.json").read_text())
+        settings["image_token"] = plugin.image_token
+        (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(settings))
+    both_ways(config, steps)
 
 
 def test_a_deepspeed_config_is_passed_through(tmp_path, monkeypatch):

@@ -34,11 +34,12 @@ def get_dataset(
     processor: Any = None,
     cache_root: Path,
     max_rejected: float,
+    quiet: bool = False,
 ) -> dict[str, Any]:
     def open_cache(names: Sequence[str]) -> Callable[..., CachedDataset]:
         listings = get_dataset_list(names, data_args.dataset_dir)
         for name, listing in zip(names, listings, strict=True):
-            _require_supported(name, listing)
+            require_supported(name, listing)
         model = model_args.model_name_or_path
         recipe = make_recipe(
             stage,
@@ -47,7 +48,7 @@ def get_dataset(
             processor,
             data_args,
             has_images=any(listing.images for listing in listings),
-            model_type=model_config(model).get("model_type"),
+            config=model_config(model),
         )
         options = recipe_options(stage, template, data_args)
         # Runs that differ in any setting get folders of their own, so that neither rebuilds the other's.
@@ -62,7 +63,7 @@ def get_dataset(
             media_dir=os.path.abspath(data_args.media_dir),
             workers=data_args.preprocessing_num_workers,
             max_rejected=max_rejected,
-            quiet=not training_args.should_log,
+            quiet=quiet or not training_args.should_log,
         )
         _build(job, listings, data_args)
         # Its encoder has already truncated, so only packs and blocks need the length.
@@ -87,7 +88,7 @@ def get_dataset(
     return module
 
 
-def _require_supported(name: str, listing: Any) -> None:
+def require_supported(name: str, listing: Any) -> None:
     if listing.load_from != "file":
         raise OptionError(
             f"The dataset {name} is loaded from {listing.load_from}; only file_name can be honoured."

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import re
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 from gpucache.errors import OptionError
 from gpucache.integrations._patching import replaced
 
-# The names that are replaced are internal, so only versions that the tests have passed on are accepted.
+# The names that are replaced are internal, so a version that the tests have not passed on is tried first.
 KNOWN_VERSIONS = ("0.9.5", "0.9.6.dev0")
 # Each option that cannot be honoured, and the one value of it that can.
 _ONLY = {
@@ -29,16 +31,41 @@ _ONLY = {
 
 
 def train(arguments: Sequence[str], *, cache_root: Path, max_rejected: float) -> None:
+    version = _installed_version()
+    with contextlib.ExitStack() as stack:
+        try:
+            _replace_hooks(stack, version, cache_root=cache_root, max_rejected=max_rejected)
+        except (ImportError, AttributeError) as error:
+            if version in KNOWN_VERSIONS:
+                raise
+            raise _does_not_work(version, f"it lacks a name that gpucache needs ({error})") from None
+        _launch(stack, arguments)
+
+
+def _installed_version() -> str:
     try:
         from llamafactory.extras.env import VERSION
     except ImportError:
         raise OptionError(
             f"LLaMA-Factory is not installed: pip install llamafactory=={KNOWN_VERSIONS[0]}"
         ) from None
-    if VERSION not in KNOWN_VERSIONS:
-        raise OptionError(
-            f"LLaMA-Factory {VERSION} is not known to work: pip install llamafactory=={KNOWN_VERSIONS[0]}"
-        )
+    if _numbers_of(VERSION) < _numbers_of(KNOWN_VERSIONS[0]):
+        raise _does_not_work(VERSION, "it is too old")
+    return str(VERSION)
+
+
+def _numbers_of(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _does_not_work(version: str, reason: str) -> OptionError:
+    return OptionError(
+        f"LLaMA-Factory {version} does not work with gpucache: {reason}. "
+        f"Run `pip install llamafactory=={KNOWN_VERSIONS[0]}`, or use llamafactory-cli."
+    )
+
+
+def _replace_hooks(stack: contextlib.ExitStack, version: str, **cache_options: Any) -> None:
     from llamafactory import launcher
     from llamafactory.extras.misc import use_ray
     from llamafactory.train import tuner
@@ -46,6 +73,7 @@ def train(arguments: Sequence[str], *, cache_root: Path, max_rejected: float) ->
     from llamafactory.train.sft import workflow as tuning
 
     from gpucache.integrations.llamafactory.datasets import get_dataset
+    from gpucache.integrations.llamafactory.trial import try_on_a_few_rows
 
     if use_ray():
         raise OptionError("USE_RAY cannot be honoured: Ray's workers would not read the cache. Use torchrun.")
@@ -59,7 +87,19 @@ def train(arguments: Sequence[str], *, cache_root: Path, max_rejected: float) ->
         loader_options["pack"] = settings["stage"] == "sft" and bool(settings["packing"])
         return parsed
 
-    datasets = functools.partial(get_dataset, cache_root=cache_root, max_rejected=max_rejected)
+    its_get_dataset = tuning.get_dataset
+
+    def datasets(*given: Any, **named: Any) -> Any:
+        if version not in KNOWN_VERSIONS:
+            if difference := try_on_a_few_rows(its_get_dataset, *given, **named):
+                raise _does_not_work(version, difference)
+            warnings.warn(
+                f"gpucache has not been tested with LLaMA-Factory {version}. It goes on, because the "
+                "first rows get the same tokens and labels from both.",
+                stacklevel=1,
+            )
+        return get_dataset(*given, **{**named, **cache_options})
+
     replacements = [
         (tuner, "get_train_args", checked_arguments),
         (tuning, "get_dataset", datasets),
@@ -71,15 +111,20 @@ def train(arguments: Sequence[str], *, cache_root: Path, max_rejected: float) ->
         # With several GPUs its launcher starts torchrun on its own file, which must be this command instead.
         (launcher, "__file__", "-m gpucache llamafactory train"),
     ]
-    with contextlib.ExitStack() as stack:
-        for module, name, replacement in replacements:
-            stack.enter_context(replaced(module, name, replacement))
-        if "LOCAL_RANK" in os.environ:  # torchrun has started this rank already
-            stack.enter_context(replaced(sys, "argv", ["gpucache", *arguments]))
-            tuner.run_exp()
-        else:
-            stack.enter_context(replaced(sys, "argv", ["gpucache", "train", *arguments]))
-            launcher.launch()
+    for module, name, replacement in replacements:
+        stack.enter_context(replaced(module, name, replacement))
+
+
+def _launch(stack: contextlib.ExitStack, arguments: Sequence[str]) -> None:
+    from llamafactory import launcher
+    from llamafactory.train import tuner
+
+    if "LOCAL_RANK" in os.environ:  # torchrun has started this rank already
+        stack.enter_context(replaced(sys, "argv", ["gpucache", *arguments]))
+        tuner.run_exp()
+    else:
+        stack.enter_context(replaced(sys, "argv", ["gpucache", "train", *arguments]))
+        launcher.launch()
 
 
 def _refuse_unsupported(settings: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Composes the recipe that gives LLaMA-Factory's batches."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from llamafactory.extras.env import VERSION
@@ -47,7 +48,7 @@ def make_recipe(
     data_args: Any,
     *,
     has_images: bool,
-    model_type: str | None,
+    config: Mapping[str, Any],
 ) -> BuildRecipe:
     if stage == "pt" and data_args.packing:
         pretraining = FactoryPretraining(
@@ -58,7 +59,7 @@ def make_recipe(
         return compose(
             "llamafactory/text", JoinedDocumentEncoder(tokenizer, data_args), NoVision(), pretraining
         )
-    task = Supervised(pad_id=pad_id_of(tokenizer), model_type=model_type)
+    task = Supervised(pad_id=pad_id_of(tokenizer)).for_model(config)
     if stage == "pt":
         return compose(
             "llamafactory/chat", DocumentEncoder(template, tokenizer, processor, data_args), NoVision(), task
@@ -77,7 +78,7 @@ def _vision(template: Any, processor: Any, data_args: Any) -> FactoryVision:
     if family is None or family.filter != "bicubic":
         raise OptionError(
             f"template: {data_args.template} cannot be honoured with images; "
-            "qwen2_vl, qwen3_vl and llava can."
+            "those of Qwen-VL and of LLaVA-1.5, such as qwen2_vl, qwen3_vl and llava, can."
         )
     if data_args.train_on_prompt:
         raise OptionError("train_on_prompt cannot be honoured with images: it would train on image tokens.")
