@@ -152,11 +152,16 @@ def test_show_prints_the_models_text_with_no_tokenizer_or_source(tmp_path, run, 
         ({"text": "ab" * 600}, {}, "[[" + "ab" * 512 + "]]"),
         (
             {"image": "a.jpg", "caption": "A"},
-            {"model": "llava-next"},
+            {"model": "onevision"},
             "USER: <image>\n ASSISTANT:[[ A<|im_end|>]]",
         ),
+        (
+            {"image": "a.jpg", "caption": "A"},
+            {"model": "mistral3"},
+            "user\n[image 64x48: 8 tokens]<|im_end|>",
+        ),
     ],
-    ids=["visualglm", "seq2seq", "text", "stock"],
+    ids=["visualglm", "seq2seq", "text", "stock", "learned"],
 )
 def test_show_and_info_serve_every_recipe(tmp_path, run, row, options, expected):
     save_picture(tmp_path / "a.jpg")

@@ -160,8 +160,8 @@ def test_a_tokenizer_with_the_same_vocabulary_that_splits_text_otherwise_is_anot
         build(tmp_path, rows, model=tokenizer)
 
 
-def test_a_family_without_a_recipe_runs_its_stock_processor(tmp_path, capsys):
-    processor, rows = models.processor("llava-next"), conversations(tmp_path, 9, seed=0, sizes=[])
+def test_a_processor_whose_tokens_cannot_be_learned_runs_on_every_batch(tmp_path, capsys):
+    processor, rows = models.processor("onevision"), conversations(tmp_path, 9, seed=0, sizes=[])
     cache = build(tmp_path, rows, model=processor, quiet=False)
     assert "slow path" in capsys.readouterr().out
     for batch in GpuCachedLoader(cache, batch_size=2, processor=processor, device="cpu"):

@@ -265,7 +265,7 @@ def test_an_image_that_the_template_leaves_out_rejects_its_row_on_the_slow_path(
         build(
             tmp_path,
             [{"messages": [user("?"), answer]}],
-            model=models.processor("llava-next"),
+            model=models.processor("onevision"),
             chat_template=jinja,
         )
 
@@ -338,7 +338,7 @@ def test_a_template_or_an_option_that_cannot_work_is_refused(tmp_path, options, 
         build(tmp_path, [{"messages": TWO}], **{"model": tokenizer_for(PLAIN), **options})
 
 
-@pytest.mark.parametrize("family", ["llava", "llava-next"])
+@pytest.mark.parametrize("family", ["llava", "llava-next", "onevision"])
 def test_a_vision_model_is_given_the_stop_that_its_template_lacks(tmp_path, family, capsys):
     processor, image = models.processor(family), save_picture(tmp_path / "a.jpg")
     first = user([{"type": "image"}, {"type": "text", "text": "Grass?"}])

@@ -130,6 +130,13 @@ def processor(family, **images):
     if family == "llava":
         return hf.LlavaProcessor(hf.CLIPImageProcessorPil(**settings), text, **options)
     grids = [[56, 112], [112, 56], [112, 112]]
+    if family == "onevision":  # on the slow path, because an image's tokens depend on the others in its row
+        pictures = hf.LlavaOnevisionImageProcessorPil(
+            size={"height": 56, "width": 56}, image_grid_pinpoints=grids
+        )
+        return hf.LlavaOnevisionProcessor(
+            pictures, text, hf.LlavaOnevisionVideoProcessor(), 16, "full", VICUNA
+        )
     return hf.LlavaNextProcessor(
         hf.LlavaNextImageProcessorPil(**{"image_grid_pinpoints": grids, **settings}), text, **options
     )
@@ -220,7 +227,7 @@ def model(family, model_type=None, **text):
     torch.manual_seed(0)
     token = processor(family).tokenizer.convert_tokens_to_ids
     if family.startswith("qwen"):
-        return _qwen(family, token).eval()
+        return _qwen(family, token, text).eval()
     usual_type, settings = _settings_of(family, token)
     settings["text_config"] = {**TEXT, **settings["text_config"], **text}
     made = hf.AutoModelForImageTextToText.from_config(
@@ -280,15 +287,16 @@ def _settings_of(family, token):
     return "llava_next", {**clip, "image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
 
 
-def _qwen(family, token):
+def _qwen(family, token, given):
+    width = given.get("hidden_size", TEXT["hidden_size"])
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     vision = {"depth": 2, "num_heads": 2, "initializer_range": 0.2}
-    newer = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32}
+    newer = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": width}
     config, kind, vision, text = {
         "qwen2": (
             hf.Qwen2VLConfig,
             hf.Qwen2VLForConditionalGeneration,
-            {**vision, "embed_dim": 16, "hidden_size": 32},
+            {**vision, "embed_dim": 16, "hidden_size": width},
             {},
         ),
         "qwen2.5": (hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLForConditionalGeneration, {**vision, **newer}, {}),
@@ -301,4 +309,6 @@ def _qwen(family, token):
     }[family]
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     ids = dict(zip(names, map(token, QWEN_TOKENS), strict=False))
-    return kind(config(text_config={**TEXT, **text, "rope_parameters": rope}, vision_config=vision, **ids))
+    return kind(
+        config(text_config={**TEXT, **text, **given, "rope_parameters": rope}, vision_config=vision, **ids)
+    )
