@@ -1,8 +1,8 @@
-"""Qwen2-VL and SmolVLM batches against the stock processor in a DataLoader, with pixel errors and sizes."""
+"""Each family's batches against the stock processor in a DataLoader, with pixel errors and sizes."""
 
 import argparse
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,30 @@ from tests.support import models
 from tests.support.data import levels
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# As in their checkpoints. The last two have no recipe, and take the general path.
+_IMAGE_SETTINGS: dict[str, dict[str, Any]] = {
+    "qwen2": {"size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}},
+    "llava": {"size": {"shortest_edge": 336}, "crop_size": {"height": 336, "width": 336}},
+    "gemma3": {"size": {"height": 896, "width": 896}},
+    "gemma4": {"patch_size": 16, "max_soft_tokens": 280},
+    "glm4v": {"size": {"shortest_edge": 112 * 112, "longest_edge": 9633792}},
+    "internvl": {"size": {"height": 448, "width": 448}, "max_patches": 12},
+    "mistral3": {"size": {"longest_edge": 1540}},
+    "llava_next": {
+        "size": {"shortest_edge": 336},
+        "crop_size": {"height": 336, "width": 336},
+        "image_grid_pinpoints": [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]],
+    },
+}
+# The batch size, and how many images of a shuffled epoch are timed.
+_TIMED = {
+    "gemma3": (8, 1024),
+    "gemma4": (8, 1024),
+    "glm4v": (8, 2048),
+    "internvl": (2, 512),
+    "mistral3": (8, 2048),
+    "llava_next": (8, 1024),
+}
 
 
 def qwen(options: argparse.Namespace) -> None:
@@ -34,37 +58,54 @@ def smolvlm(options: argparse.Namespace) -> None:
     _compare("smolvlm", photo_set(options), batch_size=2, timed=512, rounds=options.rounds)
 
 
+def families(options: argparse.Namespace) -> None:
+    for family, (batch_size, timed) in _TIMED.items():
+        _compare(family, photo_set(options), batch_size, timed, options.rounds, backends=["torchvision"])
+
+
 def pixels(options: argparse.Namespace) -> None:
     """Every photograph once, upright, against each family's own preprocessing."""
     files, rows = photo_set(options, len(pictures(options))), []
-    for family in ("qwen2", "llava", "smolvlm"):
+    for family in ("qwen2", "llava", "smolvlm", "gemma3", "gemma4", "glm4v", "internvl"):
         rows.append([family, *isolated(partial(_pixel_errors, family, files))])
     print_table(["Pixel error (mean, worst)", "cpu", "dali on CPU operators", "cpu, --store fit"], rows)
 
 
 def _processor(family: str, backend: str = "pil") -> Any:
-    """Qwen's and LLaVA's have their checkpoints' image settings, and a tiny tokenizer."""
+    """All but SmolVLM's have a tiny tokenizer."""
     if family == "smolvlm":
         return transformers.AutoProcessor.from_pretrained(SMOLVLM, backend=backend)
-    if family == "llava":
-        return models.processor(family, size={"shortest_edge": 336}, crop_size={"height": 336, "width": 336})
-    size = {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}
-    processor = models.processor(family, size=size)
-    if backend != "pil":
-        processor.image_processor = transformers.Qwen2VLImageProcessor(size=size)
+    settings = _IMAGE_SETTINGS[family]
+    processor = models.processor(family, **settings)
+    if family in ("gemma3", "internvl"):
+        processor = _with_256_tokens_a_tile(processor)
+    if backend != "pil" and (name := type(processor.image_processor).__name__).endswith("Pil"):
+        processor.image_processor = getattr(transformers, name.removesuffix("Pil"))(**settings)
     return processor
+
+
+def _with_256_tokens_a_tile(processor: Any) -> Any:
+    parts = {name: getattr(processor, name) for name in processor.get_attributes()}
+    return type(processor)(**parts, chat_template=processor.chat_template, image_seq_length=256)
 
 
 def _cache(family: str, files: PhotoSet, store: str = "raw") -> Path:
     return files.cache(f"{family}-{store}", model=_processor(family), store=store)
 
 
-def _compare(family: str, files: PhotoSet, batch_size: int, timed: int, rounds: int) -> None:
+def _compare(
+    family: str,
+    files: PhotoSet,
+    batch_size: int,
+    timed: int,
+    rounds: int,
+    backends: Sequence[str] = ("torchvision", "pil"),
+) -> None:
     """Times the first `timed` images of a shuffled epoch."""
     isolated(partial(_cache, family, files))
     trials = {
         f"stock processor, {backend}": partial(_stock_rate, family, backend, files, batch_size, timed)
-        for backend in ("torchvision", "pil")
+        for backend in backends
     }
     trials["gpucache"] = partial(_our_rate, family, files, batch_size, timed)
     print_rates(f"{family}, batches of {batch_size}", interleave(trials, rounds))
@@ -99,7 +140,8 @@ def _stock_rate(family: str, backend: str, files: PhotoSet, batch_size: int, tim
 
 def _our_rate(family: str, files: PhotoSet, batch_size: int, timed: int) -> float:
     cache = files.cache(f"{family}-raw")
-    return _rate(GpuCachedLoader(cache, batch_size=batch_size, device="cpu"), timed)
+    processor = _processor(family, "torchvision")
+    return _rate(GpuCachedLoader(cache, batch_size=batch_size, device="cpu", processor=processor), timed)
 
 
 def _pixel_errors(family: str, files: PhotoSet) -> list[str]:
@@ -112,11 +154,11 @@ def _pixel_errors(family: str, files: PhotoSet) -> list[str]:
     ]
     for row, *batches in zip(files.rows(), *loaders, strict=True):
         stock = _stock_batch(processor, files.folder, [row])["pixel_values"]
-        errors.append(
-            [levels(each["pixel_values"], stock, processor.image_processor.image_std) for each in batches]
-        )
+        real = stock.any(-1) if family == "gemma4" else slice(None)  # without its padding
+        std = processor.image_processor.image_std
+        errors.append([levels(each["pixel_values"][real], stock[real], std) for each in batches])
     return [f"{own.mean():.2f}, {own.max():.2f}" for own in np.array(errors).T]
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, qwen, smolvlm, pixels)
+    run_parts(__doc__, qwen, smolvlm, families, pixels)
