@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpucache._text import counted, human_bytes, printable
 from gpucache.builder.first_sample import first_sample
-from gpucache.recipes.registry import LEARNED, SLOW, is_built_in, restore_recipe
+from gpucache.recipes.registry import is_built_in, restore_recipe, shown_name
 from gpucache.store.manifest import (
     FITTED_BYTES_NOTE,
     LABELS_NOTE,
@@ -18,6 +18,8 @@ from gpucache.store.manifest import (
 
 _FIT_WORTH_MENTIONING = 4  # times smaller
 _UNKNOWN_WORTH_A_WARNING = 0.005  # of the labels
+_OF_THE_GENERAL_PATH = "Lengths were learned from the stock processor, which finishes each batch's pictures."
+_OF_THE_SLOW_PATH = "This is the slow path: lengths are unknown, and the stock processor runs on every batch."
 
 
 def describe(folder: Path, manifest: Manifest) -> list[str]:
@@ -31,7 +33,7 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
     lines = [
         f"{counted(manifest.samples, 'samples')}, {counted(manifest.images, 'images')}, "
         f"{counted(manifest.tokens, 'text tokens')}, {human_bytes(manifest.size)}",
-        f"recipe {manifest.recipe.removesuffix('/stock').removesuffix('/learned')} for {manifest.model}",
+        f"recipe {shown_name(manifest.recipe)} for {manifest.model}",
         rejected,
         *(f"  {count:,} {kind}" for kind, count in manifest.rejections.items()),
         *(counted(count, note) for note, count in notes.items()),
@@ -47,14 +49,8 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
             f"Warning: {unknown_labels / labels:.1%} of the labels are the unknown token, <unk>, "
             "which is all that the model would learn to write there. Use a model that knows this language."
         )
-    if manifest.recipe == SLOW:
-        lines.append(
-            "This is the slow path: lengths are unknown, and the stock processor runs on every batch."
-        )
-    if manifest.recipe == LEARNED:
-        lines.append(
-            "Lengths were learned from the stock processor, which finishes the pictures of every batch."
-        )
+    if is_built_in(manifest.recipe) and (vision := restore_recipe(manifest).vision).needs_processor:
+        lines.append(_OF_THE_GENERAL_PATH if vision.knows_lengths else _OF_THE_SLOW_PATH)
     return [printable(line) for line in lines]
 
 
@@ -74,7 +70,7 @@ def summary(headline: str, folder: Path, manifest: Manifest, remarks: Sequence[s
 def _needed_arguments(manifest: Manifest) -> list[str]:
     if not is_built_in(manifest.recipe):
         return ["recipe=recipe"]
-    if manifest.recipe in (LEARNED, SLOW):
+    if restore_recipe(manifest).vision.needs_processor:
         return ["processor=processor"]
     if block_length := restore_recipe(manifest).task.block_length:
         return [f"max_length={min(block_length, max(2, manifest.tokens))}"]

@@ -102,6 +102,11 @@ def restore_recipe(manifest: Manifest, users: Recipe | None = None) -> TrainingR
         ) from None
 
 
+def shown_name(name: str) -> str:
+    """The two paths are no families that a user would know."""
+    return "chat" if name in (LEARNED, SLOW) else name
+
+
 def describe_name(name: str) -> tuple[str, str | None]:
     """The recipe and the family, as `gpucache info` gives them."""
     recipe, _, family = name.partition("/")

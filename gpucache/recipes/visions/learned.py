@@ -23,6 +23,7 @@ _REMEMBERED_SIZES = 1 << 14  # more than a chunk has
 
 @dataclass(frozen=True, kw_only=True)
 class LearnedVision(Vision):
+    needs_processor = True
     knows_positions = False
     packs_into_one_sequence = True  # some models hand the boundaries of several packs to their vision towers
     may_serve_recurrent_models = True

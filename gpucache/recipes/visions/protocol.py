@@ -47,6 +47,7 @@ class Vision(Protocol):
 
     limits: ClassVar[tuple[str, ...]] = ()  # the settings that a loader may change
     knows_lengths: ClassVar[bool] = True  # False leaves the slots as they are, for `batch_processor`
+    needs_processor: ClassVar[bool] = False  # in training
     knows_positions: ClassVar[bool] = True  # False if `positions` is right only where a model counts plainly
     image_tokens_may_see_ahead: ClassVar[bool] = False  # in some of the models that it serves
 

@@ -22,6 +22,7 @@ _USUAL_EDGE, _USUAL_ASPECT_RATIO = 32, 10
 @dataclass(frozen=True, kw_only=True)
 class StockVision(Vision):
     knows_lengths = False
+    needs_processor = True
 
     processor_class: str
     add_special_tokens: bool
