@@ -1,6 +1,7 @@
 """A cache as a map-style dataset."""
 
 import copy
+import dataclasses
 import operator
 import os
 import warnings
@@ -92,7 +93,10 @@ class CachedDataset:
 
     def row(self, sample_id: int) -> dict[Any, Any]:
         """The columns that the cache keeps of a sample's source row, with `__source__` and `__row__`."""
-        return self.source.row(operator.index(sample_id))
+        if not 0 <= operator.index(sample_id) < self.source.id_count:
+            raise IndexError(f"{self.source.about.name} has no sample with the ID {sample_id}")
+        (row,) = self.source.rows(np.array([operator.index(sample_id)]))
+        return row
 
     def __repr__(self) -> str:
         return f"CachedDataset({self.source.about.name!r}, {len(self):,} samples)"
@@ -137,7 +141,9 @@ def give_processor(dataset: CachedDataset, processor: Any) -> None:
 
 def give_model(dataset: CachedDataset, config: Mapping[str, Any]) -> None:
     """The model that is really trained decides how samples are packed, whatever the cache was built for."""
-    dataset.source = dataset.source.with_model(config)
+    dataset.source = dataset.source.changed(
+        lambda samples: dataclasses.replace(samples, recipe=samples.recipe.for_model(config))
+    )
 
 
 def _checked_choice(

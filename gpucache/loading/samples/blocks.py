@@ -50,10 +50,9 @@ class Blocks(CachedSamples):
         """A block has no content of its own: an edit anywhere before it moves its edges."""
         return False
 
-    def _record(self, sample_id: int) -> Bytes:
-        """That of the block's first token."""
-        (first_piece,) = self.cache.index.samples_holding(np.array([sample_id * self.length]))
-        return super()._record(int(first_piece))
+    def _records(self, sample_ids: Ints) -> list[Bytes]:
+        """That of each block's first token."""
+        return super()._records(self.cache.index.samples_holding(sample_ids * self.length))
 
     def _read_blocks(self, sample_ids: Ints, entries: Entries) -> list[Sample]:
         pieces = [record_ids(record) for record in self.cache.records.read(entries)]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from gpucache._numbers import Bytes, Ints, clamp
 from gpucache.decode.jobs import EncodedImage
-from gpucache.loading.samples.protocol import About, Read, Sample, SampleSource
+from gpucache.loading.samples.protocol import About, Change, Read, Row, Sample, SampleSource
 from gpucache.recipes.composed import Limits, TrainingRecipe
 from gpucache.recipes.fingerprint import for_processor
 from gpucache.recipes.tasks.cut import Sizes
@@ -48,6 +47,10 @@ class CachedSamples(SampleSource):
     def __len__(self) -> int:
         return len(self.cache.index)
 
+    @property
+    def id_count(self) -> int:
+        return len(self)
+
     def split_groups(self, sample_ids: Ints) -> Ints:
         return np.asarray(self.cache.index.samples.take(sample_ids)["group"])
 
@@ -61,8 +64,8 @@ class CachedSamples(SampleSource):
     def with_limits(self, limits: Limits) -> "CachedSamples":
         return dataclasses.replace(self, recipe=self.recipe.limited(limits))
 
-    def with_model(self, config: Mapping[str, Any]) -> SampleSource:
-        return dataclasses.replace(self, recipe=self.recipe.for_model(config))
+    def changed(self, change: Change) -> SampleSource:
+        return change(self)
 
     def largest_usual_pixels(self) -> int:
         """Twice the 95th percentile of an even sample."""
@@ -83,21 +86,20 @@ class CachedSamples(SampleSource):
 
     def origin(self, sample_id: int) -> RecordText:
         """Which row of which source it came from."""
-        return record_text(self._record(sample_id))
+        return record_text(self._records(np.array([sample_id]))[0])
 
-    def row(self, sample_id: int) -> dict[Any, Any]:
-        if not 0 <= sample_id < len(self):
-            raise IndexError(f"{self.cache.folder} has no sample with the ID {sample_id}")
-        record = self._record(sample_id)
-        origin = record_text(record)
-        return {**record_columns(record), "__source__": origin.source, "__row__": origin.row}
+    def rows(self, sample_ids: Ints) -> list[Row]:
+        rows = []
+        for record in self._records(sample_ids):
+            origin = record_text(record)
+            rows.append({**record_columns(record), "__source__": origin.source, "__row__": origin.row})
+        return rows
 
     def _splits_by_content(self) -> bool:
         return self.cache.manifest.split == "content"
 
-    def _record(self, sample_id: int) -> Bytes:
-        (record,) = self.cache.records.read(self.cache.index.samples.take(np.array([sample_id])))
-        return record
+    def _records(self, sample_ids: Ints) -> list[Bytes]:
+        return self.cache.records.read(self.cache.index.samples.take(sample_ids))
 
     def _read(self, sample_ids: Ints, view: IndexView) -> list[Sample]:
         stored = self._read_tokens(view)

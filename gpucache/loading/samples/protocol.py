@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from gpucache.recipes.composed import Limits, TrainingRecipe
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.recipes.tokens import Segment
 
+if TYPE_CHECKING:
+    from gpucache.loading.samples.cached import CachedSamples
+
 
 class Sample(NamedTuple):
     sample_id: int
@@ -23,6 +26,8 @@ class Sample(NamedTuple):
 
 
 Read = Callable[[], list[Sample]]
+Row = dict[Any, Any]
+Change = Callable[["CachedSamples"], "CachedSamples"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,15 +51,19 @@ class SampleSource(Population, Protocol):
     The calls come in this order:
 
     1. `about` and `len`; `split_groups` and `sizes`, if only some samples are wanted; `with_limits`,
-       `with_processor` and `with_model`, if a trainer has them.
+       `with_processor` and `changed`, if a trainer has them.
     2. `largest_usual_pixels`, once for each decoder.
     3. `draw` and `costs`, by the plan, for each window of an epoch.
     4. `locate`, a few steps ahead, and later the `Read` that it has returned.
-    5. `row`, whenever the user asks.
+    5. `rows`, whenever the user asks.
     """
 
     @property
     def about(self) -> About: ...
+
+    @property
+    def id_count(self) -> int:
+        """Every ID is below it."""
 
     def split_groups(self, sample_ids: Ints) -> Ints:
         """Samples with the same number stay on one side of a split."""
@@ -68,8 +77,8 @@ class SampleSource(Population, Protocol):
     def with_limits(self, limits: Limits) -> "SampleSource":
         """As if it had been opened with them."""
 
-    def with_model(self, config: Mapping[str, Any]) -> "SampleSource":
-        """The source for training a model of this configuration."""
+    def changed(self, change: Change) -> "SampleSource":
+        """The same samples, with each cache's read as `change` has it."""
 
     def largest_usual_pixels(self) -> int:
         """An area that all pictures but the outliers fit."""
@@ -83,8 +92,8 @@ class SampleSource(Population, Protocol):
     def locate(self, sample_ids: Ints) -> Read:
         """Has the kernel start fetching these samples' bytes. What is read is the caller's to change."""
 
-    def row(self, sample_id: int) -> dict[Any, Any]:
-        """The kept columns of its source row, with `__source__` and `__row__`."""
+    def rows(self, sample_ids: Ints) -> list[Row]:
+        """The kept columns of each one's source row, with `__source__` and `__row__`."""
 
 
 def costs_of(sizes: Sizes) -> Costs:

@@ -1,19 +1,19 @@
-"""Some of another source's samples, under the same IDs."""
+"""Those of a cache's samples that the split, `limit` and the task's limits leave."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpucache._numbers import Flags, Ints
-from gpucache.loading.samples.protocol import About, Read, SampleSource
+from gpucache.loading.samples.protocol import About, SampleSource
+from gpucache.loading.samples.subset import SubsetOf
 from gpucache.plan.population import Shuffle
 from gpucache.plan.selection import Selection
 from gpucache.plan.split import bar_for, in_validation, scores
 from gpucache.recipes.composed import Limits
-from gpucache.recipes.tasks.cut import Sizes
 from gpucache.store.index import scan
 
 
@@ -25,8 +25,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Selected(SampleSource):
-    whole: SampleSource
+class Selected(SubsetOf):
     selection: Selection
     choice: Choice
     left_out: int  # of those that were chosen, because the task's limits spoil them
@@ -50,29 +49,8 @@ class Selected(SampleSource):
     def draw(self, epoch: int, places: Ints, shuffle: Shuffle) -> Ints:
         return self.selection.find(shuffle.each_once(epoch, places, len(self)))
 
-    def split_groups(self, sample_ids: Ints) -> Ints:
-        return self.whole.split_groups(sample_ids)
-
-    def sizes(self, sample_ids: Ints) -> Sizes:
-        return self.whole.sizes(sample_ids)
-
-    def with_processor(self, processor: Any) -> SampleSource:
-        return dataclasses.replace(self, whole=self.whole.with_processor(processor))
-
     def with_limits(self, limits: Limits) -> "Selected":
         return select(self.whole.with_limits(limits), self.choice, keeps_all=False)
-
-    def with_model(self, config: Mapping[str, Any]) -> SampleSource:
-        return dataclasses.replace(self, whole=self.whole.with_model(config))
-
-    def largest_usual_pixels(self) -> int:
-        return self.whole.largest_usual_pixels()
-
-    def locate(self, sample_ids: Ints) -> Read:
-        return self.whole.locate(sample_ids)
-
-    def row(self, sample_id: int) -> dict[Any, Any]:
-        return self.whole.row(sample_id)
 
 
 def select(whole: SampleSource, choice: Choice, *, keeps_all: bool) -> Selected:
