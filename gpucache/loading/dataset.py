@@ -1,18 +1,19 @@
 """A cache as a map-style dataset."""
 
-import copy
 import dataclasses
 import operator
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpucache._numbers import Ints
 from gpucache.errors import OptionError, require_choice, require_integers
 from gpucache.loading.items import Item, as_item
 from gpucache.loading.samples.opening import samples_of
+from gpucache.loading.samples.picked import by_id, by_row
 from gpucache.loading.samples.protocol import SampleSource
 from gpucache.loading.samples.selected import Choice, select
 from gpucache.plan.population import IN_ORDER
@@ -98,8 +99,31 @@ class CachedDataset:
         (row,) = self.source.rows(np.array([operator.index(sample_id)]))
         return row
 
+    def filter(self, function: Callable[[dict[Any, Any]], object]) -> "CachedDataset":
+        """The samples for whose `row` it is true. It is called now, once for each."""
+        return dataset_of(by_row(self.source, function))
+
+    def select(self, sample_ids: Iterable[int]) -> "CachedDataset":
+        """The samples with these IDs, in this order."""
+        return dataset_of(by_id(self.source, whole_numbers("sample_ids", sample_ids)))
+
     def __repr__(self) -> str:
         return f"CachedDataset({self.source.about.name!r}, {len(self):,} samples)"
+
+
+def dataset_of(source: SampleSource) -> CachedDataset:
+    dataset = CachedDataset.__new__(CachedDataset)
+    dataset.source = source
+    dataset.left_out = source.about.left_out
+    _report_losses(dataset)
+    return dataset
+
+
+def whole_numbers(name: str, values: Iterable[int]) -> Ints:
+    array = np.asarray(values if hasattr(values, "__array__") else list(values))
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
+        raise OptionError(f"{name} must be a list of whole numbers. For a mask, pass np.flatnonzero(mask).")
+    return array.astype(np.int64)
 
 
 def _report_losses(dataset: CachedDataset) -> None:
@@ -127,11 +151,7 @@ def as_dataset(cache: str | os.PathLike[str] | CachedDataset) -> CachedDataset:
 
 def with_max_length(dataset: CachedDataset, max_length: int) -> CachedDataset:
     """Another dataset, as if this one had been opened with it."""
-    limited = copy.copy(dataset)
-    limited.source = dataset.source.with_limits({"max_length": max_length})
-    limited.left_out = limited.source.about.left_out
-    _report_losses(limited)
-    return limited
+    return dataset_of(dataset.source.with_limits({"max_length": max_length}))
 
 
 def give_processor(dataset: CachedDataset, processor: Any) -> None:

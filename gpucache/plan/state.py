@@ -45,9 +45,9 @@ def load_state(state: Mapping[str, Any], cache: str, options: Mapping[str, Any])
             "The loader state is from another cache. Resume with that cache, or start a new epoch."
         )
     changed = [
-        f"{name} (was {saved.get(name)!r}, now {value!r})"
-        for name, value in options.items()
-        if saved.get(name) != value
+        f"{name} (was {saved.get(name)!r}, now {options.get(name)!r})"
+        for name in {**options, **saved}
+        if saved.get(name) != options.get(name)
     ]
     if changed:
         raise OptionError(
