@@ -15,7 +15,7 @@ import torch
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from benchmarks.harness import interleave, isolated, print_rates, print_table, run_parts, seconds
-from gpucache import GpuCachedLoader, build_cache
+from gpucache import CachedDataset, GpuCachedLoader, Mixture, build_cache
 from gpucache._numbers import Ints
 from gpucache.bench.machine import anonymous_bytes
 from gpucache.recipes import Example, Recipe, Tokens
@@ -126,6 +126,23 @@ def huge(options: argparse.Namespace) -> None:
     )
 
 
+def mixture(options: argparse.Namespace) -> None:
+    caches = [
+        _synthetic_cache(options.scratch / f"lengths-part-{number}", 10_000_000) for number in range(10)
+    ]
+    rows = [[name, f"{isolated(partial(_first_batch_of_mixture, caches, name)):.2f} s"] for name in WAYS]
+    print_table(["Ten parts of 10 million samples", "first batch"], rows)
+
+
+def _first_batch_of_mixture(caches: list[Path], way: str) -> float:
+    began = time.perf_counter()
+    parts = [CachedDataset(cache, recipe=OfLength(), max_length=LONGEST) for cache in caches]
+    mixed = Mixture(parts, weights=range(1, len(parts) + 1))
+    with GpuCachedLoader(mixed, batch_size=BATCH, device="cpu", **WAYS[way]) as loader:
+        next(iter(loader))
+        return time.perf_counter() - began
+
+
 def _synthetic_cache(out: Path, count: int) -> Path:
     """A real index on disk, whose rows point at the same few records over and over."""
     if not (out / "manifest.json").exists():
@@ -158,4 +175,4 @@ def _start_and_resume(cache: Path, way: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, padding, training, huge)
+    run_parts(__doc__, padding, training, huge, mixture)

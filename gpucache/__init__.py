@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gpucache.loading.dataset import CachedDataset
     from gpucache.loading.decoder import Decoder
     from gpucache.loading.loader import GpuCachedLoader
+    from gpucache.loading.mixture import Mixture
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Decoder",
     "GpuCacheError",
     "GpuCachedLoader",
+    "Mixture",
     "ModelError",
     "OptionError",
     "StaleCacheError",
@@ -48,6 +50,7 @@ _MODULES = {
     "Collator": "loading.collator",
     "Decoder": "loading.decoder",
     "GpuCachedLoader": "loading.loader",
+    "Mixture": "loading.mixture",
     "build_cache": "builder.build",
 }
 

@@ -19,6 +19,7 @@ from gpucache.decode.devices import warn_of_an_unused_gpu
 from gpucache.errors import OptionError
 from gpucache.integrations._patching import replaced
 from gpucache.integrations.accelerate import gather_for_metrics
+from gpucache.loading.accepted import as_dataset, is_cached
 from gpucache.loading.batch import Batch
 from gpucache.loading.dataset import CachedDataset, give_model, give_processor
 from gpucache.loading.loader import GpuCachedLoader
@@ -198,6 +199,8 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _match_processor_and_cache(self) -> None:
         """The cache must be this processor's, and the one that is saved must serve what was trained."""
         self._given_processor = self.processing_class
+        if is_cached(self.train_dataset):
+            self.train_dataset: Any = as_dataset(self.train_dataset)
         if isinstance(self.train_dataset, CachedDataset) and self._given_processor is not None:
             give_processor(self.train_dataset, self._given_processor)
             about = self.train_dataset.source.about
@@ -249,8 +252,9 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         return {"shuffle": isinstance(sampler, RandomSampler)}
 
     def _evaluation_loader(self, dataset: Any) -> GpuCachedLoader | None:
-        if not isinstance(dataset, CachedDataset):
+        if not is_cached(dataset):
             return None
+        dataset = as_dataset(dataset)
         if self.args.batch_eval_metrics:
             raise OptionError(
                 "batch_eval_metrics is not supported. Use preprocess_logits_for_metrics to save memory."

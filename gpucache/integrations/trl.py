@@ -12,6 +12,7 @@ from gpucache.errors import OptionError
 from gpucache.integrations import _sft_options
 from gpucache.integrations._patching import replaced
 from gpucache.integrations.transformers import CachedTrainerMixin
+from gpucache.loading.accepted import as_dataset, is_cached
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.loader import GpuCachedLoader
 from gpucache.recipes.processors import has_images
@@ -43,13 +44,13 @@ class CachedSFTTrainer(CachedTrainerMixin, SFTTrainer):  # type: ignore[misc]
         loader_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(train_dataset, CachedDataset):
+        if not is_cached(train_dataset):
             raise OptionError("train_dataset must be a CachedDataset. For other data, use SFTTrainer itself.")
         if options.get("formatting_func") is not None:
             raise OptionError(
                 "formatting_func cannot be honoured. Build the cache with --prompt and --response."
             )
-        args = _as_sft_config(args)
+        args, train_dataset = _as_sft_config(args), as_dataset(train_dataset)
         recipe = train_dataset.source.about.recipe
         _sft_options.require_honoured(args, recipe)
         train_dataset = _sft_options.limited(train_dataset, args)
@@ -129,8 +130,8 @@ def _stand_in(dataset: CachedDataset, processor: Any) -> Any:
 def _limited_evaluation(dataset: Any, args: Any) -> Any:
     if isinstance(dataset, dict):
         return {name: _limited_evaluation(each, args) for name, each in dataset.items()}
-    if isinstance(dataset, CachedDataset):
-        return _sft_options.limited(dataset, args)
+    if is_cached(dataset):
+        return _sft_options.limited(as_dataset(dataset), args)
     if dataset is not None:
         raise OptionError("eval_dataset must be a CachedDataset too, or a dict of them.")
     return None

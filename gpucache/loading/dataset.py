@@ -145,10 +145,6 @@ def _report_losses(dataset: CachedDataset) -> None:
         )
 
 
-def as_dataset(cache: str | os.PathLike[str] | CachedDataset) -> CachedDataset:
-    return cache if isinstance(cache, CachedDataset) else CachedDataset(cache)
-
-
 def with_max_length(dataset: CachedDataset, max_length: int) -> CachedDataset:
     """Another dataset, as if this one had been opened with it."""
     return dataset_of(dataset.source.with_limits({"max_length": max_length}))

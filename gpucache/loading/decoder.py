@@ -1,13 +1,12 @@
 """`Decoder`: decoding, for a DataLoader of the user's own."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from gpucache.loading.accepted import DatasetLike, as_dataset
 from gpucache.loading.batch import Batch
-from gpucache.loading.dataset import CachedDataset, as_dataset
 from gpucache.loading.decoding import Decoding
 
 
@@ -23,7 +22,7 @@ class Decoder:
 
     def __init__(
         self,
-        dataset: str | os.PathLike[str] | CachedDataset,
+        dataset: DatasetLike,
         *,
         device: str | torch.device = "auto",
         dtype: torch.dtype = torch.float32,

@@ -11,6 +11,7 @@ import torch
 
 from gpucache.decode.threads import prepare_thread
 from gpucache.errors import OptionError, require_integers
+from gpucache.loading.accepted import DatasetLike, as_dataset
 from gpucache.loading.batch import Batch
 from gpucache.loading.dataset import CachedDataset, give_processor
 from gpucache.loading.decoding import Decoding, Pending
@@ -30,7 +31,7 @@ class GpuCachedLoader:
     `break` restarts the epoch, and only `load_state_dict` resumes one.
 
     Args:
-        cache: a folder, or a `CachedDataset`. The options from `max_length` on are that class's.
+        cache: a folder, a `CachedDataset` or a `Mixture`. The options from `max_length` on are the dataset's.
         batch_size: samples on each rank; with `pack`, packs.
         drop_last: leave out a last step that is not full.
         pack: fill sequences of `max_length` with several samples that cannot attend to each other.
@@ -42,7 +43,7 @@ class GpuCachedLoader:
 
     def __init__(
         self,
-        cache: str | os.PathLike[str] | CachedDataset,
+        cache: DatasetLike,
         *,
         batch_size: int,
         shuffle: bool = True,
@@ -234,12 +235,13 @@ def _result_of(pending: Pending) -> Batch:
         raise ended() from None
 
 
-def _open_dataset(cache: str | os.PathLike[str] | CachedDataset, **options: Any) -> CachedDataset:
+def _open_dataset(cache: DatasetLike, **options: Any) -> CachedDataset:
     given = {name: value for name, value in options.items() if value is not None}
-    if not isinstance(cache, CachedDataset):
+    if isinstance(cache, str | os.PathLike):
         return CachedDataset(cache, **given)
+    dataset = as_dataset(cache)
     if (processor := given.pop("processor", None)) is not None:
-        give_processor(cache, processor)
+        give_processor(dataset, processor)
     if given:
         raise OptionError(f"{', '.join(given)} must be given to the CachedDataset, which is already open.")
-    return cache
+    return dataset

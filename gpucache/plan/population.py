@@ -20,6 +20,10 @@ class Shuffle:
             return places
         return permute(places, count, derive_key(self.seed, *purpose))
 
+    def apart(self, *purpose: int | str) -> "Shuffle":
+        """Permutations that have nothing in common with these."""
+        return self if self.seed is None else Shuffle(derive_key(self.seed, *purpose))
+
     def each_once(self, epoch: int, places: Ints, count: int) -> Ints:
         """The usual epoch."""
         return self(places, count, "samples", epoch)

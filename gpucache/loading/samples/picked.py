@@ -88,8 +88,8 @@ def by_id(source: SampleSource, sample_ids: Ints) -> Picked:
         is_found[nearest[wanted[nearest] == held]] = True
     if not is_found.all():
         raise OptionError(
-            f"This dataset of {source.about.name} has no sample with the ID {wanted[~is_found][0]}. It may be "
-            "on the other side of the split, or left out. To choose by position, use torch's Subset."
+            f"This dataset of {source.about.name} has no sample with the ID {wanted[~is_found][0]}. It may "
+            "be on the other side of the split, or left out. To choose by position, use torch's Subset."
         )
     return _picked(source, _Given(sample_ids), len(sample_ids))
 

@@ -28,6 +28,7 @@ class Task(Protocol):
     """
 
     limits: ClassVar[tuple[str, ...]]  # the settings that a loader may change
+    gives: ClassVar[str] = "sequences"  # in words. Only tasks that give the same can share a batch
     has_separate_target: ClassVar[bool] = False  # its labels are a sequence of their own
     pads_to_longest: ClassVar[bool] = True  # False if every batch has the same width
 

@@ -19,6 +19,7 @@ class Seq2Seq(Task):
     """A sample is stored as the source followed by the target, which is its one span."""
 
     limits = ("max_source_length", "max_target_length")
+    gives = "sources and targets"
     has_separate_target = True
 
     pad_id: int = 0

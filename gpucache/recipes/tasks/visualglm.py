@@ -23,6 +23,7 @@ class VisualGlmTask(Task):
     """
 
     limits = ("max_source_length", "max_target_length")
+    gives = "VisualGLM's sequences"
     pads_to_longest = False
 
     pad_id: int = 0

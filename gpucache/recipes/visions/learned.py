@@ -53,6 +53,11 @@ class LearnedVision(Vision):
     def with_expansions(self, table: ExpansionTable) -> "LearnedVision":
         return dataclasses.replace(self, table=table)
 
+    def serving_too(self, other: "LearnedVision") -> "LearnedVision":
+        assert self.table is not None
+        assert other.table is not None
+        return self.with_expansions(self.table.joined(other.table.pack()))
+
     def with_processor(self, processor: Any) -> "LearnedVision":
         return dataclasses.replace(self, processor=processor)
 

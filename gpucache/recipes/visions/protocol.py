@@ -39,7 +39,8 @@ class Vision(Protocol):
 
     1. `geometry`, for each image at build time, and again for each size when planning and reading.
        One that has to learn it gives `expansions_of` a chunk's sizes, and gets them back `with_expansions`.
-    2. `with_processor`, if training names its processor; `batch_processor` and `finisher`, for each loader.
+    2. `serving_too`, in a mixture; `with_processor`, if training names its processor; `batch_processor` and
+       `finisher`, for each loader.
     3. `smallest_picture`, and `dummy` with its geometry, for a rank whose batch has no image.
     4. `positions` when packing, and then `complete_batch`, for each batch.
     5. `chains`, `canvas` and `pixels`, to lay that batch's pictures out in one tensor.
@@ -84,6 +85,10 @@ class Vision(Protocol):
         return ExpansionTable.of({})
 
     def with_expansions(self, table: ExpansionTable) -> "Vision":
+        return self
+
+    def serving_too(self, other: Any) -> "Vision":
+        """In a mixture, with what another cache's vision of the same settings has learned."""
         return self
 
     def with_processor(self, processor: Any) -> "Vision":
