@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainingArguments
 
-from gpucache import CachedDataset, build_cache
+from gpucache import CachedDataset, GpuCachedLoader, build_cache
 from gpucache.integrations.transformers import CachedTrainer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -53,6 +53,7 @@ cache = build_cache(
     fingerprint=None if options.data else "shapes",
 )
 model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+processor = AutoProcessor.from_pretrained(MODEL)
 trainer = CachedTrainer(
     model=get_peft_model(
         model, LoraConfig(r=8, lora_alpha=32, target_modules=r".*text_model.*\.(q|k|v|o)_proj")
@@ -68,8 +69,15 @@ trainer = CachedTrainer(
     ),
     train_dataset=CachedDataset(cache, split="train", val_fraction=0.1),
     eval_dataset=CachedDataset(cache, split="val", val_fraction=0.1, limit=64),
-    processing_class=AutoProcessor.from_pretrained(MODEL),
+    processing_class=processor,
 )
 before = trainer.evaluate()["eval_loss"]
 trainer.train()
 print(f"held-out loss: {before:.3f} -> {trainer.evaluate()['eval_loss']:.3f}")
+
+held_out = CachedDataset(cache, split="val", val_fraction=0.1, limit=64, prompts_only=True)
+for batch in GpuCachedLoader(held_out, batch_size=4, shuffle=False, device=model.device):
+    answers = trainer.model.generate(**batch, max_new_tokens=16)[:, batch["input_ids"].shape[1] :]
+    for sample_id, answer in zip(batch.sample_ids, processor.batch_decode(answers, True), strict=False):
+        right = answer.strip() == held_out.row(sample_id).get("response")
+        print(f"sample {sample_id}: {'right' if right else 'wrong'}: {answer.strip()!r}")

@@ -49,7 +49,7 @@ def _preview(samples: CachedSamples, sample_id: int, vocabulary: Mapping[int, by
         ids, labels = ids + labels, [IGNORE] * len(ids) + labels
     images_by_start = {}
     if sample.images and recipe.vision.knows_lengths:
-        starts = recipe.expand(samples.cache.index.view(sample_ids)).slot_start.tolist()
+        starts = recipe.expand(samples.view(sample_ids)).slot_start.tolist()
         images_by_start = dict(zip(starts, sample.images, strict=False))  # truncation may have dropped some
 
     origin = samples.origin(sample_id)

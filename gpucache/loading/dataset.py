@@ -37,6 +37,8 @@ class CachedDataset:
         split: "train" or "val", with `val_fraction`. Samples that share an image stay on one side.
         split_seed: chooses the split. It is apart from the loader's seed, so that reshuffling leaks nothing.
         limit: use only the first so many samples.
+        prompts_only: each sample up to its last answer, left-padded and without labels, for `generate`.
+            One that is longer than `max_length` is left out.
         processor: the training run's processor or tokenizer; a cache built for another is refused.
         recipe: your own recipe, if the cache was built with one.
     """
@@ -56,6 +58,7 @@ class CachedDataset:
         val_fraction: float | None = None,
         split_seed: int = 0,
         limit: int | None = None,
+        prompts_only: bool = False,
         processor: Any = None,
         recipe: Recipe | None = None,
     ) -> None:
@@ -71,6 +74,8 @@ class CachedDataset:
             }
         )
         _require_enough_stored_pixels(opened, built, max_pixels)
+        if prompts_only:
+            limited = limited.for_generation(with_answers=False)
         whole: SampleSource = samples_of(opened, limited)
         if processor is not None:
             whole = whole.with_processor(processor)
@@ -90,7 +95,8 @@ class CachedDataset:
         if ((numbers < -len(self)) | (numbers >= len(self))).any():
             raise IndexError(f"{indices} is out of range for {len(self)} samples")
         read = self.source.locate(self.source.draw(0, numbers % len(self), IN_ORDER))
-        return [as_item(sample) for sample in read()]
+        has_labels = not self.source.about.recipe.task.generates
+        return [as_item(sample, has_labels=has_labels) for sample in read()]
 
     def row(self, sample_id: int) -> dict[Any, Any]:
         """The columns that the cache keeps of a sample's source row, with `__source__` and `__row__`."""
@@ -139,7 +145,7 @@ def _report_losses(dataset: CachedDataset) -> None:
     if dataset.left_out:
         warnings.warn(
             f"{dataset.left_out:,} samples of {about.name} are left out, because max_length="
-            f"{about.recipe.max_length} would cut them inside an image or before their answer. Raise "
+            f"{about.recipe.max_length} {about.recipe.task.spoiled_by_limit}. Raise "
             "max_length or, for a model that has one, lower max_pixels.",
             stacklevel=3,
         )

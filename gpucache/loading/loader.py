@@ -66,6 +66,7 @@ class GpuCachedLoader:
         val_fraction: float | None = None,
         split_seed: int | None = None,
         limit: int | None = None,
+        prompts_only: bool = False,
         processor: Any = None,
         recipe: Recipe | None = None,
     ) -> None:
@@ -83,6 +84,7 @@ class GpuCachedLoader:
             val_fraction=val_fraction,
             split_seed=split_seed,
             limit=limit,
+            prompts_only=prompts_only or None,
             processor=processor,
             recipe=recipe,
         )

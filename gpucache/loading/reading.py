@@ -64,6 +64,7 @@ class Reader:
             world_size=world_size,
             drop_last=drop_last,
             dummy_length=self._collation.dummy_length,
+            counts_sequences=about.recipe.task.counts_sequences,
         )
         if drop_last and len(source) < self.plan.global_batch:
             raise OptionError(

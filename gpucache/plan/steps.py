@@ -41,6 +41,7 @@ class Plan:
     world_size: int = 1
     drop_last: bool = False
     dummy_length: int | None = None  # set when every rank must run the vision tower
+    counts_sequences: bool = False  # the loss is a mean over them, and not over their tokens
 
     @property
     def global_batch(self) -> int:
@@ -95,15 +96,15 @@ class Plan:
             lacks_images = costs.cells[assignment].sum(axis=1) == 0
             length = length_with_dummies(costs.length[assignment], lacks_images, self.dummy_length)
             needs_dummy = bool(lacks_images[rank])
-        all_supervised = int(costs.supervised.sum())
+        counted = np.ones_like(costs.supervised) if self.counts_sequences else costs.supervised
         return Step(
             sequences=[sequences.members(number) for number in assignment[rank].tolist()],
             real_sequences=len(real),
             length=length,
             target_length=int(costs.target_length.max()),
             needs_dummy=needs_dummy,
-            num_tokens=all_supervised,
-            loss_weight=self.world_size * int(costs.supervised[real].sum()) / all_supervised,
+            num_tokens=int(costs.supervised.sum()),
+            loss_weight=self.world_size * int(counted[real].sum()) / int(counted.sum()),
             after=after,
         )
 

@@ -66,6 +66,10 @@ class TrainingRecipe:
     def for_model(self, config: Mapping[str, Any]) -> "TrainingRecipe":
         return dataclasses.replace(self, task=self.task.for_model(config))
 
+    def for_generation(self, *, with_answers: bool) -> "TrainingRecipe":
+        task = self.task.for_generation(with_answers=with_answers)
+        return dataclasses.replace(self, vision=self.vision.for_generation(), task=task)
+
     def with_expansions(self, table: ExpansionTable) -> "TrainingRecipe":
         return dataclasses.replace(self, vision=self.vision.with_expansions(table))
 
@@ -97,6 +101,7 @@ class TrainingRecipe:
 
     def batch(self, sequences: Sequences, length: int, target_length: int) -> dict[str, Any]:
         """The model's arguments, pixels apart, for sequences of at most these lengths."""
+        sequences = self.task.arranged(sequences, length)
         return self.vision.complete_batch(self.task.batch(sequences, length, target_length), sequences)
 
     def packing(self) -> Packing:

@@ -18,7 +18,7 @@ from gpucache.recipes.processors import (
     tokenizer_of,
     with_overrides,
 )
-from gpucache.recipes.registry import describe_name, is_built_in
+from gpucache.recipes.registry import describe_name, is_built_in, restore_recipe
 from gpucache.store.manifest import Manifest
 from gpucache.store.settings import differences, digest
 
@@ -86,9 +86,10 @@ def _setting_differences(manifest: Manifest, recipe: TrainingRecipe, processor: 
     theirs = make_recipe("chat", processor, options, as_built=manifest.recipe).training
     # What counts is what this reader knows of the cache. A limit that the loader changed overrules the
     # processor's.
-    ours = recipe.settings()
+    built = restore_recipe(manifest)  # whose task is not one that the loader has chosen
+    ours = built.limited(recipe.limits).settings()
     overruled = {name for name in recipe.limits if ours.get(name) != manifest.settings.get(name)}
     given = {name: ours[name] if name in overruled else value for name, value in theirs.settings().items()}
     # A stop that the cache lacks is no fault of the processor's. A rerun of the build finds it.
     given["added_stop"] = ours.get("added_stop")
-    return differences(ours, given, recipe.defaults())
+    return differences(ours, given, built.defaults())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpucache._numbers import Ints
+from gpucache.errors import OptionError
 from gpucache.recipes.composed import BuildRecipe, Limits, TrainingRecipe
 from gpucache.recipes.encoders.protocol import Encoder
 from gpucache.recipes.geometry import Geometry
@@ -52,6 +53,9 @@ class OwnRecipe(TrainingRecipe):
 
     def limited(self, limits: Limits) -> TrainingRecipe:
         return for_training(self.recipe.limited(limits))
+
+    def for_generation(self, *, with_answers: bool) -> TrainingRecipe:
+        raise OptionError("prompts_only does not apply to a recipe of your own.")
 
     def keeps_all(self, built: TrainingRecipe, safe_length: int) -> bool:
         assert isinstance(built, OwnRecipe)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from gpucache._numbers import Ints, starts_of
 from gpucache.store.files import File, damaged
 from gpucache.store.manifest import MANIFEST
+from gpucache.store.prompts import PROMPT, PROMPTS
 from gpucache.store.table import Entries, Table
 
 # These types are the files' layout, so no column may be added or moved within a format version.
@@ -69,6 +70,7 @@ class Index:
         self.slots = Table(folder, tables["slots"], SLOT)
         self.spans = Table(folder, tables["spans"], SPAN)
         self.images = Table(folder, tables["images"], IMAGE)
+        self.prompts = Table(folder, tables[PROMPTS], PROMPT) if PROMPTS in tables else None
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -28,6 +28,7 @@ from gpucache.store.files import (
 from gpucache.store.hashes import ROW_HASH_BYTES
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
 from gpucache.store.manifest import FORMAT_VERSION
+from gpucache.store.prompts import PROMPT, PROMPTS
 from gpucache.store.stamps import ImageStamp, Stamps
 from gpucache.store.table import Entries
 
@@ -85,6 +86,7 @@ class PartRecords:
     samples: Entries
     slots: Entries
     spans: Entries
+    prompts: Entries  # one for each sample, or none at all
     sample_rows: Counts  # the chunk's row that each sample comes from
     failures: list[Failure]
     token_ids: Counts
@@ -180,6 +182,7 @@ def _to_stored(part: Part) -> dict[str, Any]:
             "samples": records.samples.tobytes(),
             "slots": records.slots.tobytes(),
             "spans": records.spans.tobytes(),
+            PROMPTS: records.prompts.tobytes(),
         },
         "sample_rows": records.sample_rows.astype("<u4").tobytes(),
         "row_errors": [(failure.number, failure.kind, failure.detail) for failure in records.failures],
@@ -212,6 +215,7 @@ def _from_stored(fields: Mapping[str, Any]) -> Part:
         samples=np.frombuffer(tables["samples"], SAMPLE),
         slots=np.frombuffer(tables["slots"], SLOT),
         spans=np.frombuffer(tables["spans"], SPAN),
+        prompts=np.frombuffer(tables.get(PROMPTS, b""), PROMPT),
         sample_rows=np.frombuffer(fields["sample_rows"], "<u4"),
         failures=_failures(fields["row_errors"]),
         token_ids=np.frombuffer(fields["token_ids"], "<u4"),

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gpucache._numbers import Bytes
 from gpucache.store.columns import unpack_columns
+from gpucache.store.prompts import Prompt, prompt_from_stored, prompt_to_stored
 
 TokenIds = NDArray[np.integer[Any]]
 _DTYPE_BY_WIDTH: dict[int, np.dtype[Any]] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
@@ -39,13 +40,20 @@ def stored_turns(turns: Sequence[TurnLike]) -> list[Any]:
 
 
 def pack_record(
-    ids: TokenIds, text: RecordText, turns: Sequence[TurnLike], details: str, columns: bytes
+    ids: TokenIds,
+    text: RecordText,
+    turns: Sequence[TurnLike],
+    details: str,
+    columns: bytes,
+    prompt: Prompt | None,
 ) -> bytes:
     width = 4 if np.count_nonzero(ids >> 16) else 2
     source = text.source.encode("utf-8", "replace").decode()  # a file's name need not be valid Unicode
     fields = {"source": source, "row": text.row, "turns": stored_turns(turns), "prompt": text.prompt}
     if details:
         fields["details"] = details
+    if prompt is not None:
+        fields["generation"] = prompt_to_stored(prompt)
     # The text and the columns are packed apart, so that training does not pay for parsing them.
     record: bytes = msgpack.packb(
         [width, ids.astype(_DTYPE_BY_WIDTH[width]).tobytes(), msgpack.packb(fields), columns]
@@ -62,6 +70,12 @@ def record_text(record: Bytes) -> RecordText:
     _, _, packed_text, *_ = msgpack.unpackb(record)
     fields = msgpack.unpackb(packed_text)
     return RecordText(source=fields["source"], row=fields["row"], prompt=fields["prompt"])
+
+
+def record_prompt(record: Bytes) -> Prompt:
+    """Only where the cache has a table of prompts."""
+    _, _, packed_text, *_ = msgpack.unpackb(record)
+    return prompt_from_stored(msgpack.unpackb(packed_text)["generation"])
 
 
 def record_columns(record: Bytes) -> dict[Any, Any]:

@@ -17,6 +17,7 @@ from gpucache.store.expansions import ExpansionTable
 from gpucache.store.files import File
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
 from gpucache.store.parts import Counts, Part, read_part, rows_of
+from gpucache.store.prompts import PROMPT, PROMPTS
 from gpucache.store.rejected import Rejection, open_rejections, write_rejection
 from gpucache.store.table import Entries, Table, TableWriter
 
@@ -25,6 +26,7 @@ class _Writers(NamedTuple):
     samples: TableWriter
     slots: TableWriter
     spans: TableWriter
+    prompts: TableWriter | None
 
 
 class Assembly:
@@ -66,9 +68,12 @@ class Assembly:
 
     def _write_tables(self, rejected: Path, failed: FailedImages) -> None:
         folder = self._folder
+        has_prompts = True  # a part of format 1 has none, and nor do some recipes
         with TableWriter(folder, "images", IMAGE) as images:
             for file in self.parts:
-                self._add_images(read_part(folder, file.name), images, failed)
+                part = read_part(folder, file.name)
+                self._add_images(part, images, failed)
+                has_prompts &= len(part.records.prompts) == len(part.records.samples)
         if self.split == "content":
             self._groups.find_keys()
         image_table = Table(folder, images.file, IMAGE)
@@ -76,18 +81,21 @@ class Assembly:
             TableWriter(folder, "samples", SAMPLE) as samples,
             TableWriter(folder, "slots", SLOT) as slots,
             TableWriter(folder, "spans", SPAN) as spans,
+            TableWriter(folder, PROMPTS, PROMPT) if has_prompts else contextlib.nullcontext() as prompts,
             open_rejections(rejected) as log,
         ):
             for file in self.parts:
                 part = read_part(folder, file.name)
                 accepted = self._settle_rows(part, image_table, failed, log)
-                self._add_samples(part, accepted, _Writers(samples, slots, spans))
+                self._add_samples(part, accepted, _Writers(samples, slots, spans, prompts))
         self.tables = {
             "samples": samples.file,
             "slots": slots.file,
             "spans": spans.file,
             "images": images.file,
         }
+        if prompts is not None:
+            self.tables[PROMPTS] = prompts.file
 
     def _add_images(self, part: Part, writer: TableWriter, failed: FailedImages) -> None:
         images = part.images
@@ -148,6 +156,8 @@ class Assembly:
         writers.samples.append(samples)
         writers.slots.append(slots)
         writers.spans.append(spans)
+        if writers.prompts is not None:
+            writers.prompts.append(records.prompts[accepted])
 
         if records.shard is not None:
             self.record_shards.append(records.shard)

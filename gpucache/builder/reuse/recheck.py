@@ -31,7 +31,7 @@ def rechecked(job: Job, chunk: Chunk, part: Part) -> Part:
         records = encode(job.recipe, example, notes)
         now: list[Stored] = []
         if not isinstance(records, RowError):
-            now = [(list(tokens.ids), [tuple(span) for span in tokens.spans]) for tokens, _ in records]
+            now = [(list(tokens.ids), [tuple(span) for span in tokens.spans]) for tokens, *_ in records]
         if now != stored.get(row, []):
             change = _change(stored.get(row, []), now)
             raise stale(job, f"an earlier release built it, and row {number} of {source} {change}")

@@ -54,7 +54,7 @@ def _compare(job: Job, case: Case, template: TemplateEncoder) -> None:
     records = encode(job.recipe, case.example, Counter())
     if isinstance(records, RowError):
         return
-    ((tokens, _),) = records
+    ((tokens, _, _),) = records
     if difference := difference_from_stock(job.recipe.training, template, case, tokens):
         raise ModelError(
             f"{case.where}: gpucache and {type(template.processor).__name__} of transformers "

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,15 @@ from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
 from gpucache.store.index import SAMPLE, SLOT, SPAN, entries_of
 from gpucache.store.parts import Counts, Failure, PartRecords, rows_of
+from gpucache.store.prompts import PROMPT, Prompt
 from gpucache.store.records import RecordText, TokenIds, pack_record
 from gpucache.store.shard_writer import ShardWriter
+
+
+class Record(NamedTuple):
+    tokens: Tokens
+    turns: Turns
+    prompt: Prompt | None
 
 
 def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
@@ -34,12 +42,13 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
                 continue
             assert isinstance(example, Example)
             oddities.count_in_text(example, notes)
-            for tokens, turns in records:
+            for tokens, turns, prompt in records:
                 ids = np.asarray(tokens.ids)
                 text = RecordText(source, number, tokens.prompt)
-                shard.add(pack_record(ids, text, turns, example.details(with_any_field=True), kept_columns))
+                details = example.details(with_any_field=True)
+                shard.add(pack_record(ids, text, turns, details, kept_columns, prompt))
                 oddities.count_in_labels(tokens, ids, notes)
-                columns.add(tokens, chunk.image_numbers[row])
+                columns.add(tokens, prompt, chunk.image_numbers[row])
                 sample_rows.append(row)
                 all_ids.append(ids)
         sealed, samples = shard.finish(SAMPLE)
@@ -52,6 +61,7 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
         samples=samples,
         slots=entries_of(SLOT, len(columns.images), image=columns.images, position=columns.positions),
         spans=entries_of(SPAN, len(starts), start=starts, end=ends),
+        prompts=np.array(columns.prompts, PROMPT),
         sample_rows=np.array(sample_rows, np.uint32),
         failures=failures,
         token_ids=_distinct(all_ids),
@@ -60,9 +70,7 @@ def write_records(job: Job, chunk: Chunk, oddities: Oddities) -> PartRecords:
     )
 
 
-def encode(
-    recipe: BuildRecipe, example: Example | RowError, notes: Counter[str]
-) -> list[tuple[Tokens, Turns]] | RowError:
+def encode(recipe: BuildRecipe, example: Example | RowError, notes: Counter[str]) -> list[Record] | RowError:
     """What to store of a row, or why it is rejected."""
     if isinstance(example, RowError):
         return example
@@ -71,12 +79,13 @@ def encode(
             require_plain(example, notes)
         if not recipe.encoder.takes_any_length:
             require_bearable_length(example)
-        tokens = recipe.encoder.encode(example, notes)
+        tokens, prompt = recipe.encoder.encode_with_prompt(example, notes)
         tokens = Tokens(np.array(tokens.ids, np.uint32), tokens.spans, tokens.slots, tokens.prompt)
         if len(tokens.slots) != len(example.images):
             detail = f"the recipe gave {len(tokens.slots)} slots for {len(example.images)} images"
             raise RowError("marker mismatch", detail)
-        return recipe.training.task.records(tokens, example.turns)
+        pieces = recipe.training.task.records(tokens, example.turns)
+        return [Record(piece, turns, prompt) for piece, turns in pieces]
     except RowError as error:
         return error
     except Exception as error:  # a tokenizer is anyone's code, and one row must not end a long build
@@ -93,14 +102,17 @@ class _IndexColumns:
         self.images: list[int] = []
         self.positions: list[int] = []
         self.spans: list[object] = []
+        self.prompts: list[tuple[int, int]] = []
 
-    def add(self, tokens: Tokens, image_numbers: list[int]) -> None:
+    def add(self, tokens: Tokens, prompt: Prompt | None, image_numbers: list[int]) -> None:
         self.lengths.append(len(tokens.ids))
         self.slot_counts.append(len(tokens.slots))
         self.span_counts.append(len(tokens.spans))
         self.images += image_numbers
         self.positions.extend(tokens.slots)
         self.spans.extend(tokens.spans)
+        if prompt is not None:
+            self.prompts.append((prompt.length, len(prompt.slots)))
 
 
 def _distinct(all_ids: list[TokenIds]) -> Counts:

@@ -8,7 +8,6 @@ import numpy as np
 from gpucache._numbers import Bytes, Ints
 from gpucache.loading.samples.cached import CachedSamples
 from gpucache.loading.samples.protocol import Read, Sample
-from gpucache.recipes.composed import Limits
 from gpucache.recipes.tasks.cut import Cut, Sizes
 from gpucache.recipes.tokens import Tokens
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN, IndexView, entries_of
@@ -20,14 +19,13 @@ from gpucache.store.table import Entries
 class Blocks(CachedSamples):
     """Only the last partial block is left over."""
 
-    length: int
+    @property
+    def length(self) -> int:
+        assert self.recipe.task.block_length is not None
+        return self.recipe.task.block_length
 
     def __len__(self) -> int:
         return self.cache.manifest.tokens // self.length
-
-    def with_limits(self, limits: Limits) -> "Blocks":
-        recipe = self.recipe.limited(limits)
-        return Blocks(self.cache, recipe, recipe.task.block_length or self.length)
 
     def split_groups(self, sample_ids: Ints) -> Ints:
         return sample_ids

@@ -38,7 +38,7 @@ class CachedSamples(SampleSource):
             recipe=self.recipe,
             tokenizer=manifest.tokenizer,
             has_images=manifest.images > 0,
-            options=self.recipe.limits,
+            options={**self.recipe.limits, **({"prompts_only": True} if self.recipe.task.generates else {})},
             processor_options=manifest.policies["processor_options"],
             context_length=manifest.context_length,
             splits_by_content=self._splits_by_content(),
@@ -55,7 +55,7 @@ class CachedSamples(SampleSource):
         return np.asarray(self.cache.index.samples.take(sample_ids)["group"])
 
     def sizes(self, sample_ids: Ints) -> Sizes:
-        return self.recipe.cut(self.cache.index.view(sample_ids)).sizes
+        return self.recipe.cut(self.view(sample_ids)).sizes
 
     def with_processor(self, processor: Any) -> SampleSource:
         recipe = for_processor(self.cache.manifest, self.recipe, processor, self.cache.folder)
@@ -79,10 +79,14 @@ class CachedSamples(SampleSource):
         return clamp(2 * usual, *_USUAL_PIXELS)
 
     def locate(self, sample_ids: Ints) -> Read:
-        view = self.cache.index.view(sample_ids)
+        view = self.view(sample_ids)
         self.cache.records.read_ahead(view.samples)
         self.cache.images.read_ahead(view.images)
         return functools.partial(self._read, sample_ids, view)
+
+    def view(self, sample_ids: Ints) -> IndexView:
+        """Of what is read of these samples."""
+        return self.cache.index.view(sample_ids)
 
     def origin(self, sample_id: int) -> RecordText:
         """Which row of which source it came from."""
@@ -102,7 +106,9 @@ class CachedSamples(SampleSource):
         return self.cache.records.read(self.cache.index.samples.take(sample_ids))
 
     def _read(self, sample_ids: Ints, view: IndexView) -> list[Sample]:
-        stored = self._read_tokens(view)
+        return self._samples(sample_ids, view, self._read_tokens(view))
+
+    def _samples(self, sample_ids: Ints, view: IndexView, stored: list[Tokens]) -> list[Sample]:
         segments = self.recipe.cut(view).apply(stored)
         contents = self.cache.images.read(view.images)
         heights, widths = view.images["stored_height"].tolist(), view.images["stored_width"].tolist()

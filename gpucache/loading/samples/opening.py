@@ -2,11 +2,12 @@
 
 from gpucache.loading.samples.blocks import Blocks
 from gpucache.loading.samples.cached import CachedSamples
+from gpucache.loading.samples.prompts import PromptSamples
 from gpucache.recipes.composed import TrainingRecipe
 from gpucache.store.cache import Cache
 
+_BY_NAME = {"records": CachedSamples, "blocks": Blocks, "prompts": PromptSamples}
+
 
 def samples_of(cache: Cache, recipe: TrainingRecipe) -> CachedSamples:
-    if recipe.task.block_length is None:
-        return CachedSamples(cache, recipe)
-    return Blocks(cache, recipe, recipe.task.block_length)
+    return _BY_NAME[recipe.task.reads](cache, recipe)

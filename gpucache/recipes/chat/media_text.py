@@ -23,13 +23,13 @@ class MediaText:
             return True
         return self._pattern.search(example.details()) is not None
 
-    def blanked_out(self, example: Example, text: str) -> str:
+    def blanked_out(self, example: Example, text: str, *, prompting: bool = False) -> str:
         """The example's rendered `text`, with only those media tokens left that the template has written."""
         turns = [
             turn._replace(parts=tuple(self._blanked(list(turn.parts))), fields=self._blanked(turn.fields))
             for turn in example.turns
         ]
-        blanked = self._renderer.render(turns, self._blanked(example.variables))
+        blanked = self._renderer.render(turns, self._blanked(example.variables), prompting=prompting)
         if len(blanked) != len(text):
             raise RowError(
                 "reserved token", "the template treats a media token in the text specially; reword the text"

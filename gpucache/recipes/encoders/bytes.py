@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpucache.recipes.byte_tokenizer import BOS, EOS, IMAGE, VISION_END, VISION_START, ByteTokenizer
-from gpucache.recipes.encoders.protocol import Encoder
+from gpucache.recipes.encoders.protocol import Encoder, Encoding
 from gpucache.recipes.encoders.turns import TrainOn, all_but, supervised_turns, without_slots
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example, Turn
+from gpucache.store.prompts import Prompt
 from gpucache.store.settings import Settings
 
 
@@ -26,6 +27,9 @@ class BytesEncoder(Encoder):
         return {"train_on": self._train_on}
 
     def encode(self, example: Example, notes: Counter[str]) -> Tokens:
+        return self.encode_with_prompt(example, notes).tokens
+
+    def encode_with_prompt(self, example: Example, notes: Counter[str]) -> Encoding:
         ids: list[int] = []
         slots, spans, exempt = [], [], []
         supervised = set(supervised_turns(example, self._train_on))
@@ -45,9 +49,11 @@ class BytesEncoder(Encoder):
                 spans.append((start, len(ids)))
             elif turn.exempt:
                 exempt.append((start, len(ids)))
+        start, end = spans[-1]
+        prompt = Prompt(start, (), [slot for slot in slots if slot < start], answer=slice(start, end))
         if self._train_on == "all":
             spans = all_but(exempt, len(ids))
-        return Tokens(ids, without_slots(spans, slots), slots)
+        return Encoding(Tokens(ids, without_slots(spans, slots), slots), prompt)
 
 
 def _all_parts(turn: Turn) -> Sequence[str | None]:

@@ -1,14 +1,20 @@
 """The Encoder seam."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
+from gpucache.store.prompts import Prompt
 from gpucache.store.settings import FIRST_ENCODER_VERSION, Settings
 
 if TYPE_CHECKING:
     from gpucache.recipes.encoders.template import TemplateEncoder
+
+
+class Encoding(NamedTuple):
+    tokens: Tokens
+    prompt: Prompt | None = None
 
 
 class Encoder(Protocol):
@@ -18,7 +24,7 @@ class Encoder(Protocol):
 
     1. `settings`, and reads `processor`, `version` and `uses_template`, to see whether earlier work holds.
     2. `template`, to compare a few rows with the stock processor.
-    3. `encode`, for every row, in workers that have been forked or sent a pickle.
+    3. `encode_with_prompt`, for every row, in workers that have been forked or sent a pickle.
     """
 
     processor: Any  # or a tokenizer
@@ -39,3 +45,7 @@ class Encoder(Protocol):
 
     def encode(self, example: Example, notes: Counter[str]) -> Tokens:
         """Raise RowError to reject the row. `notes` are counts for the build's summary."""
+
+    def encode_with_prompt(self, example: Example, notes: Counter[str]) -> Encoding:
+        """Override it if a model can generate from its samples."""
+        return Encoding(self.encode(example, notes))

@@ -6,11 +6,12 @@ from typing import Any
 from gpucache.errors import RowError
 from gpucache.recipes.chat.answers import Answer
 from gpucache.recipes.chat.options import ChatOptions
-from gpucache.recipes.encoders.protocol import Encoder
+from gpucache.recipes.encoders.protocol import Encoder, Encoding
 from gpucache.recipes.encoders.template import Chat, TemplateEncoder, token_spans
 from gpucache.recipes.processors import media_tokens
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example, Turn
+from gpucache.store.prompts import Prompt
 from gpucache.store.settings import Settings
 
 
@@ -36,6 +37,9 @@ class StockEncoder(Encoder):
         return self._template
 
     def encode(self, example: Example, notes: Counter[str]) -> Tokens:
+        return self.encode_with_prompt(example, notes).tokens
+
+    def encode_with_prompt(self, example: Example, notes: Counter[str]) -> Encoding:
         if self._template.media_text.is_in(example):
             raise RowError(
                 "reserved token", "the stock processor would take its text for an image; reword the text"
@@ -44,11 +48,16 @@ class StockEncoder(Encoder):
         if self._image_token and chat.text.count(self._image_token) != len(example.images):
             detail = "the chat template leaves some of its images out; put images in user turns"
             raise RowError("marker mismatch", detail)
+        question, text = self._template.question(example, chat)
         if chat.missing_stops:
             chat = self._with_stops_in_text(chat)
         spans = [chat.answers[turn] for turn in chat.supervised]
         # These slots are never expanded: they only tie the images to the sample.
-        return Tokens(chat.ids, spans, slots=[0] * len(example.images), prompt=chat.text)
+        slots = [0] * len(example.images)
+        asked_about = sum(turn.parts.count(None) for turn in question.turns)
+        start, end = spans[-1]
+        prompt = Prompt(start, (), slots[:asked_about], answer=slice(start, end), text=text)
+        return Encoding(Tokens(chat.ids, spans, slots, prompt=chat.text), prompt)
 
     def _with_stops_in_text(self, chat: Chat) -> Chat:
         """The processor tokenises the text again, so the stops must be in it."""

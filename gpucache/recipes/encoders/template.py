@@ -16,13 +16,15 @@ from gpucache.recipes.chat.margins import NO_MARGINS, Margins
 from gpucache.recipes.chat.media_text import MediaText
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.chat.places import PlaceFinder
+from gpucache.recipes.chat.prompts import PromptEndings, shared_start
 from gpucache.recipes.chat.renderer import Renderer
-from gpucache.recipes.encoders.protocol import Encoder
+from gpucache.recipes.encoders.protocol import Encoder, Encoding
 from gpucache.recipes.encoders.turns import ADDED_STOP_NOTE, all_but, supervised_turns, without_slots
 from gpucache.recipes.processors import has_images, tokenizer_of
 from gpucache.recipes.tokens import Span, Tokens
 from gpucache.recipes.visions.protocol import unexpected_image
 from gpucache.sources.example import Example
+from gpucache.store.prompts import Prompt
 from gpucache.store.settings import Settings
 
 _TAG = re.compile(r"[<\[].*[>\]]")
@@ -73,6 +75,7 @@ class TemplateEncoder(Encoder):
         self._frames = Frames(self.renderer, control_tokens)
         self._places = PlaceFinder(self.renderer)
         self._answers = AnswerFinder(self.renderer, self._frames)
+        self._endings = PromptEndings(tokenizer, self._control_ids, reserved)
         self._role_stop = self._frames.stops_at_next_role()
         if self._eos_id is None and not self._frames.writes_last_stop:
             raise ModelError(
@@ -90,21 +93,36 @@ class TemplateEncoder(Encoder):
 
     def encode(self, example: Example, notes: Counter[str], *, adds_stops: bool = True) -> Tokens:
         chat = self.chat(example, notes)
-        ids, answers = chat.ids, chat.answers
-        if chat.missing_stops and adds_stops:
-            ids, answers = _with_stops(chat, self._eos_id)
-        slots = []
-        if self._image_id is not None:
-            slots = [place for place, token in enumerate(ids) if token == self._image_id]
-            if len(slots) != len(example.images):
-                detail = f"the chat template wrote {len(slots)} image tokens for {len(example.images)} images"
-                raise RowError("marker mismatch", f"{detail}; put images in user turns")
-        if self.options.train_on == "all":
-            unsupervised = sorted(answers.keys() - set(chat.supervised))
-            spans = all_but([answers[turn] for turn in unsupervised], len(ids))
-        else:
-            spans = [answers[turn] for turn in chat.supervised]
-        return Tokens(ids, without_slots(spans, slots), slots)
+        return self._tokens(example, _with_stops(chat, self._eos_id) if adds_stops else chat)
+
+    def encode_with_prompt(self, example: Example, notes: Counter[str]) -> Encoding:
+        """The prompt is the stock call's, and so lacks any stops that we add to earlier answers."""
+        chat = self.chat(example, notes)
+        stopped = _with_stops(chat, self._eos_id)
+        last = chat.supervised[-1]
+        question, text = self.question(example, chat)
+        answer_start = chat.answers[last][0]
+        found = None
+        if min(chat.missing_stops, default=len(chat.ids)) > answer_start:
+            found = self._endings.find(text, chat.text, chat.ids, chat.offsets, answer_start)
+        if found is None:
+            ids, _ = self._tokenise_with_media(question, text, prompting=True)
+            shared = shared_start(ids, stopped.ids)
+            found = shared, tuple(ids[shared:])
+        shared, rest = found
+        slots = self._slots([*stopped.ids[:shared], *rest]) if example.images else []
+        return Encoding(
+            self._tokens(example, stopped), Prompt(shared, rest, slots, slice(*stopped.answers[last]))
+        )
+
+    def question(self, example: Example, chat: Chat) -> tuple[Example, str]:
+        """All that comes before the last answer that is learned, and its text with the generation prompt."""
+        last = chat.supervised[-1]
+        question = example._replace(turns=example.turns[:last])
+        try:
+            return question, self.renderer.render(question.turns, question.variables, prompting=True)
+        except RowError:  # some templates prompt only after a user's turn
+            return question, chat.text[: chat.offsets[chat.answers[last][0]][0]]
 
     def chat(self, example: Example, notes: Counter[str]) -> Chat:
         if example.images and not self._takes_images:
@@ -144,9 +162,28 @@ class TemplateEncoder(Encoder):
         """As in `apply_chat_template`: processors add them unless the template did, tokenizers never."""
         return self._takes_images and not (self._bos and text.startswith(self._bos))
 
-    def _tokenise_with_media(self, example: Example, text: str) -> tuple[list[int], list[Span]]:
+    def _tokens(self, example: Example, chat: Chat) -> Tokens:
+        slots = self._slots(chat.ids)
+        if self._image_id is not None and len(slots) != len(example.images):
+            detail = f"the chat template wrote {len(slots)} image tokens for {len(example.images)} images"
+            raise RowError("marker mismatch", f"{detail}; put images in user turns")
+        if self.options.train_on == "all":
+            unsupervised = sorted(chat.answers.keys() - set(chat.supervised))
+            spans = all_but([chat.answers[turn] for turn in unsupervised], len(chat.ids))
+        else:
+            spans = [chat.answers[turn] for turn in chat.supervised]
+        return Tokens(chat.ids, without_slots(spans, slots), slots)
+
+    def _slots(self, ids: Sequence[int]) -> list[int]:
+        if self._image_id is None:
+            return []
+        return [place for place, token in enumerate(ids) if token == self._image_id]
+
+    def _tokenise_with_media(
+        self, example: Example, text: str, *, prompting: bool = False
+    ) -> tuple[list[int], list[Span]]:
         has_media_text = self.stays_text and self.media_text.is_in(example)
-        blanked = self.media_text.blanked_out(example, text) if has_media_text else text
+        blanked = self.media_text.blanked_out(example, text, prompting=prompting) if has_media_text else text
         if self._margins == NO_MARGINS:
             ids, offsets = self.tokenise(text)
         else:
@@ -260,7 +297,10 @@ def _labelled(chat: Chat) -> audit.Labelled:
     return audit.Labelled(chat.supervised, answers, [*contexts, chat.text[previous_end:]])
 
 
-def _with_stops(chat: Chat, eos_id: int) -> tuple[list[int], dict[int, Span]]:
+def _with_stops(chat: Chat, eos_id: int) -> Chat:
+    """Its text and its offsets stay as they were."""
+    if not chat.missing_stops:
+        return chat
     ids: list[int] = []
     for start, end in itertools.pairwise([0, *chat.missing_stops]):
         ids += [*chat.ids[start:end], eos_id]
@@ -269,4 +309,5 @@ def _with_stops(chat: Chat, eos_id: int) -> tuple[list[int], dict[int, Span]]:
     def moved(place: int) -> int:
         return place + bisect.bisect_right(chat.missing_stops, place)
 
-    return ids, {turn: (moved(start), moved(end)) for turn, (start, end) in chat.answers.items()}
+    answers = {turn: (moved(start), moved(end)) for turn, (start, end) in chat.answers.items()}
+    return chat._replace(ids=ids, answers=answers, missing_stops=[])

@@ -20,6 +20,7 @@ _PIECE_TOKENS = 8192
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Task):
     limits = ("max_length",)
+    reads = "blocks"
     pads_to_longest = False
 
     pad_id: int = 0

@@ -1,5 +1,6 @@
 """Encoder-decoder models such as T5: a source and a target, each with its own limit."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,9 @@ class Seq2Seq(Task):
                     f"{name} must be more than {self.closing_tokens}, or it would leave no text"
                 )
 
+    def for_generation(self, *, with_answers: bool) -> Task:
+        return Sources(**{**dataclasses.asdict(self), "with_answers": with_answers})
+
     def cut(self, samples: Expansion) -> Cut:
         source = Stretch(np.zeros_like(samples.length), samples.span_start)
         target = Stretch(samples.span_start, samples.span_end)
@@ -59,6 +63,23 @@ class Seq2Seq(Task):
             "attention_mask": attention_mask(sequences, width),
             "labels": pad_labels(sequences, padded_length(target_length, self.max_target_length)),
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources(Seq2Seq):
+    """For generation. An encoder's input is padded on the right, as in training."""
+
+    gives = "sources"
+    generates = True
+    counts_sequences = True
+
+    with_answers: bool
+
+    def batch(self, sequences: Sequences, length: int, target_length: int) -> dict[str, Any]:
+        batch = super().batch(sequences, length, max(1, target_length))
+        if not self.with_answers:
+            del batch["labels"]
+        return batch
 
 
 def _within(whole: Stretch, limit: int | None, closing_tokens: int) -> list[Stretch]:

@@ -12,6 +12,7 @@ from gpucache.recipes.tasks.cut import Cut, Stretch, Stretches
 from gpucache.recipes.tasks.packable import UNKNOWN_MODEL, deciding_type, image_window, require_packable
 from gpucache.recipes.tasks.packing import Packer
 from gpucache.recipes.tasks.padding import decoder_only_batch, padded_length
+from gpucache.recipes.tasks.prompts import Prompts
 from gpucache.recipes.tasks.protocol import Packing, Task
 from gpucache.recipes.tokens import Sequences
 from gpucache.recipes.visions.protocol import Vision
@@ -32,6 +33,9 @@ class Supervised(Task):
         if not config.get("model_type"):
             return self
         return dataclasses.replace(self, model_type=deciding_type(config), image_window=image_window(config))
+
+    def for_generation(self, *, with_answers: bool) -> Task:
+        return Prompts(pad_id=self.pad_id, max_length=self.max_length, with_answers=with_answers)
 
     def keeps_all(self, safe_length: int | None) -> bool:
         if self.max_length is None:

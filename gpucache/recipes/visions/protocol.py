@@ -39,8 +39,8 @@ class Vision(Protocol):
 
     1. `geometry`, for each image at build time, and again for each size when planning and reading.
        One that has to learn it gives `expansions_of` a chunk's sizes, and gets them back `with_expansions`.
-    2. `serving_too`, in a mixture; `with_processor`, if training names its processor; `batch_processor` and
-       `finisher`, for each loader.
+    2. `for_generation`, for prompts; `serving_too`, in a mixture; `with_processor`, if training names its
+       processor; `batch_processor` and `finisher`, for each loader.
     3. `smallest_picture`, and `dummy` with its geometry, for a rank whose batch has no image.
     4. `positions` when packing, and then `complete_batch`, for each batch.
     5. `chains`, `canvas` and `pixels`, to lay that batch's pictures out in one tensor.
@@ -89,6 +89,9 @@ class Vision(Protocol):
 
     def serving_too(self, other: Any) -> "Vision":
         """In a mixture, with what another cache's vision of the same settings has learned."""
+        return self
+
+    def for_generation(self) -> "Vision":
         return self
 
     def with_processor(self, processor: Any) -> "Vision":

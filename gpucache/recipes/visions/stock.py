@@ -29,6 +29,7 @@ class StockVision(Vision):
     dummy_prompt: str
     processor: Any = field(default=None, compare=False, repr=False)  # None until training hands it in
     is_building: bool = field(default=False, compare=False)
+    is_prompting: bool = field(default=False, compare=False)
 
     def geometry(self, height: int, width: int) -> Geometry:
         # Processors have limits of their own, which must be met at build time and not in training.
@@ -40,6 +41,9 @@ class StockVision(Vision):
                 raise RowError("refused by the processor", f"{width} x {height}: {error}") from None
         return unchanged(height, width)
 
+    def for_generation(self) -> "StockVision":
+        return dataclasses.replace(self, is_prompting=True)
+
     def with_processor(self, processor: Any) -> "StockVision":
         return dataclasses.replace(self, processor=processor)
 
@@ -50,10 +54,20 @@ class StockVision(Vision):
                 f"{where} is for {self.processor_class}, which runs at load time. "
                 "Pass the model's processor as processor=."
             )
-        return self._process
+        return self._process_prompts if self.is_prompting else self._process
 
     def complete_batch(self, batch: dict[str, Any], sequences: Sequences) -> dict[str, Any]:
-        return {}  # the processor makes every key
+        """The processor makes every key, but for a prompt's reference."""
+        return {"labels": batch["labels"]} if self.is_prompting and "labels" in batch else {}
+
+    def _process_prompts(
+        self, sequences: Sequences, prompts: Sequence[str | None], pictures: Sequence[Sequence[Image.Image]]
+    ) -> dict[str, Any]:
+        """Without a dummy, which the processor cannot hide from the prompt."""
+        own = [
+            of_row if len(sequence) == 1 else [] for sequence, of_row in zip(sequences, pictures, strict=True)
+        ]
+        return dict(self._call(prompts, own, padding_side="left"))
 
     def _process(
         self, sequences: Sequences, prompts: Sequence[str | None], pictures: Sequence[Sequence[Image.Image]]
@@ -62,17 +76,22 @@ class StockVision(Vision):
         for sequence, prompt in zip(sequences, prompts, strict=True):
             has_dummy = len(sequence) > 1  # nothing is packed here
             texts.append(f"{prompt}{self.dummy_prompt}" if has_dummy else prompt)
-        batch = self.processor(
-            text=texts,
-            images=[list(of_sequence) for of_sequence in pictures] if any(pictures) else None,
-            padding=True,
-            padding_side="right",
-            add_special_tokens=self.add_special_tokens,
-            return_tensors="pt",
-        )
+        batch = self._call(texts, pictures, padding_side="right")
         all_ids = batch["input_ids"]
         labels = [_labels(ids, sequence[0]) for ids, sequence in zip(all_ids.numpy(), sequences, strict=True)]
         return {**batch, "labels": all_ids.new_tensor(np.stack(labels))}
+
+    def _call(
+        self, texts: Sequence[str | None], pictures: Sequence[Sequence[Image.Image]], *, padding_side: str
+    ) -> Any:
+        return self.processor(
+            text=list(texts),
+            images=[list(of_sequence) for of_sequence in pictures] if any(pictures) else None,
+            padding=True,
+            padding_side=padding_side,
+            add_special_tokens=self.add_special_tokens,
+            return_tensors="pt",
+        )
 
 
 def _labels(ids: Ints, stored: Segment) -> Ints:
