@@ -20,7 +20,7 @@ OWN_NAME = re.compile(
         rf"(?:{kinds})-[0-9a-f]{{16}}\.{suffix}"
         for kinds, suffix in [
             ("images|records", "lmdb"),
-            ("samples|slots|spans|images", "index"),
+            ("samples|slots|spans|images|prompts", "index"),
             (r"vocabulary|expansions|part-\d+", "msgpack"),
             ("draft|scratch", "tmp"),
             ("retired", "json"),
