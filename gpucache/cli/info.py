@@ -59,10 +59,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"  {line}")
     print("  by source:")
     for name, share in list(shares.items())[:_SOURCES_SHOWN]:
-        print(
-            printable(
-                f"    {name}: {counted(share.samples, 'samples')}, {counted(share.tokens, 'text tokens')}"
-            )
-        )
+        counts = f"{counted(share.samples, 'samples')}, {counted(share.tokens, 'text tokens')}"
+        print(printable(f"    {name}: {counts}"))
     if len(shares) > _SOURCES_SHOWN:
         print(f"    and {len(shares) - _SOURCES_SHOWN:,} more, which --json lists")

@@ -40,10 +40,9 @@ def interleaved(counts: Sequence[int], epoch: int, places: Ints, shuffle: Shuffl
         within = _drawn_before(counts, min((stretch + 1) * _STRETCH, sum(counts))) - before
         size = int(within.sum())
         pattern = _evenly_spread(within)[shuffle(np.arange(size), size, "mixture", epoch, stretch)]
+        draws_by_part = np.arange(size) + (before - starts_of(within)).repeat(within)
         draws = np.empty(size, np.int64)
-        draws[np.argsort(pattern, kind="stable")] = np.arange(size) + (before - starts_of(within)).repeat(
-            within
-        )
+        draws[np.argsort(pattern, kind="stable")] = draws_by_part
         parts[members], earlier_draws[members] = pattern[offsets[members]], draws[offsets[members]]
     return parts, earlier_draws
 

@@ -25,9 +25,8 @@ def shares_by_source(cache: Cache) -> dict[str, Share]:
 
         origin_of_row = np.arange(origins).repeat([origin.rows for origin in part.origins])
         rows = records.sample_rows[accepted]
-        samples = np.bincount(
-            origin_of_row[np.unique(rows)], minlength=origins
-        )  # a document may be in pieces
+        # A document in several pieces counts once.
+        samples = np.bincount(origin_of_row[np.unique(rows)], minlength=origins)
         tokens = np.bincount(origin_of_row[rows], records.samples["length"][accepted], origins)
         for origin, more_samples, more_tokens in zip(part.origins, samples, tokens, strict=True):
             share = shares.get(origin.source, Share())

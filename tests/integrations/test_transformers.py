@@ -1,6 +1,7 @@
 """The real Trainer. The test with two ranks starts this same file under torchrun."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -252,13 +253,14 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_the_smolvlm_examples_held_out_loss_falls(from_hub):
+def test_the_smolvlm_examples_held_out_loss_falls_and_it_scores_its_answers(from_hub):
     pytest.importorskip("peft")
     from_hub(transformers.AutoProcessor, "HuggingFaceTB/SmolVLM-256M-Instruct")
-    before, after = map(
-        float, python("examples/finetune_smolvlm.py").stdout.rpartition("held-out loss:")[2].split("->")
-    )
+    printed = python("examples/finetune_smolvlm.py").stdout
+    before, after = map(float, re.search(r"held-out loss: (\S+) -> (\S+)", printed).groups())
     assert after < before / 2
+    verdicts = re.findall(r"sample \d+: (right|wrong)", printed)
+    assert verdicts.count("right") > len(verdicts) / 2
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def test_counts_are_exact_and_nothing_repeats_before_its_whole_part(texts, parts
 def test_the_order_is_pinned_and_each_lap_and_part_has_its_own(texts):
     part = CachedDataset(texts, limit=6)
     first, second = epochs(Mixture([part, part], weights=[0.7, 0.3], samples=10), 2)
-    assert first == PINNED
+    assert first == [3, 700, 0, 2, 5, 4, 705, 704, 1, 0]  # saved positions depend on it
     assert sum(sample_id < 700 for sample_id in second) == 7
     (both,) = epochs(Mixture([part, part], samples=24), 1)
     laps = [
@@ -106,7 +106,8 @@ def test_packs_hold_several_parts_and_a_rank_of_text_gets_a_dummy(texts, chat_ca
     parts = [CachedDataset(texts, max_length=64, limit=40), CachedDataset(chat_cache, max_length=512), blocks]
     batches = list(GpuCachedLoader(Mixture(parts), batch_size=1, pack=True, device="cpu"))
     assert {batch["input_ids"].shape[1] for batch in batches} == {512}
-    assert any(min(batch.sample_ids) < 700 and max(batch.sample_ids) >= 761 for batch in batches)
+    parts_of_packs = [set(np.searchsorted([700, 761], batch.sample_ids, "right")) for batch in batches]
+    assert {part for of_pack in parts_of_packs if len(of_pack) > 1 for part in of_pack} == {0, 1, 2}
     assert all("pixel_values" in batch for batch in itertools.chain(*ranks(Mixture(parts), 2, batch_size=4)))
 
 

@@ -19,8 +19,8 @@ class PromptSamples(CachedSamples):
     def __post_init__(self) -> None:
         if self.cache.index.prompts is None:
             raise OptionError(
-                f"{self.cache.folder} was built without prompts, as by an earlier release. Build it again with "
-                "--overwrite, or make another with `gpucache build CACHE --out OTHER --model ...`."
+                f"{self.cache.folder} was built without prompts, as by an earlier release. Build it again "
+                "with --overwrite, or make another with `gpucache build CACHE --out OTHER --model ...`."
             )
 
     def view(self, sample_ids: Ints) -> IndexView:
