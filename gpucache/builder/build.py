@@ -67,6 +67,7 @@ def build_cache(
     prompt: str | None = None,
     response: str | None = None,
     ignore: Iterable[str] | None = None,
+    unanswered: bool = False,
     train_on: str = "assistant",
     chat_template: str | os.PathLike[str] | None = None,
     template_options: Mapping[str, Any] | None = None,
@@ -104,6 +105,8 @@ def build_cache(
     chat = checked_chat_options(train_on, chat_template, template_options)
     if not isinstance(recipe, Recipe):
         require_choice("recipe", recipe or "chat", RECIPE_CHOICES)
+    if unanswered and recipe not in (None, "chat", "seq2seq"):
+        raise OptionError("unanswered applies only to the recipes chat and seq2seq.")
     if is_url(os.fspath(out)):
         raise OptionError(
             f"out must be a local or mounted folder, because a cache is memory-mapped, not {out}"
@@ -119,6 +122,7 @@ def build_cache(
         prompt=prompt_format,
         response=response_format,
         ignore=checked_keys(ignore),
+        unanswered=bool(unanswered),
         wants_documents=recipe == "text",
         storage_options=storage_options or {},
         max_row_bytes=max_row_bytes,
@@ -184,7 +188,8 @@ def _peek_schema(rows: Iterator[ReadRow], *, maps_img: bool) -> tuple[str, Itera
         example = row.example
         if isinstance(example, Example):
             schema = example.schema
-            if schema == "pair" and (example.images or len(example.turns) > 2 or example.details()):
+            has_details = bool(example._replace(unanswered=False).details())
+            if schema == "pair" and (example.images or len(example.turns) > 2 or has_details):
                 schema = "visualglm" if maps_img else "messages"
             if schema not in ("pair", "text"):
                 return schema, itertools.chain(seen, rows)

@@ -56,10 +56,14 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
 
 def summary(headline: str, folder: Path, manifest: Manifest, remarks: Sequence[str]) -> str:
     arguments = [repr(str(folder)), "batch_size=8", *_needed_arguments(manifest)]
+    purpose = "train"
+    if manifest.unanswered == manifest.samples:
+        purpose = "generate"
+        arguments.append("prompts_only=True")
     lines = [
         headline,
         *(f"  {line}" for line in (*describe(folder, manifest), *remarks)),
-        f"Look at it with `gpucache show {shlex.quote(str(folder))}`, and train from it with:",
+        f"Look at it with `gpucache show {shlex.quote(str(folder))}`, and {purpose} from it with:",
         "  from gpucache import GpuCachedLoader",
         f"  loader = GpuCachedLoader({', '.join(arguments)})",
         *first_sample(folder, manifest),

@@ -45,7 +45,7 @@ def _preview(samples: CachedSamples, sample_id: int, vocabulary: Mapping[int, by
     recipe, sample_ids = samples.recipe, np.array([sample_id])
     (sample,) = samples.locate(sample_ids)()
     ids, labels = sample.segment.ids.tolist(), sample.segment.labels.tolist()
-    if recipe.task.has_separate_target:
+    if recipe.task.has_separate_target or recipe.task.generates:
         ids, labels = ids + labels, [IGNORE] * len(ids) + labels
     images_by_start = {}
     if sample.images and recipe.vision.knows_lengths:

@@ -32,13 +32,22 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 def open_samples(folder: Path, limits: Mapping[str, int | None]) -> CachedSamples:
     """Where lengths depend on code that the cache does not hold, the samples are as they are stored."""
     cache = Cache(folder)
+    recipe = _recipe_for_looking(cache, limits)
+    if cache.manifest.unanswered == cache.manifest.samples:
+        recipe = recipe.for_generation(with_answers=False)
+    return samples_of(cache, recipe)
+
+
+def _recipe_for_looking(cache: Cache, limits: Mapping[str, int | None]) -> TrainingRecipe:
     if is_built_in(cache.manifest.recipe):
         recipe = recipe_of(cache)
         if recipe.vision.knows_lengths:
-            return samples_of(cache, recipe.limited(limits))
+            return recipe.limited(limits)
     if given := [name for name, value in limits.items() if value is not None]:
-        raise OptionError(f"{given[0]} does not apply: the lengths in {folder} are known only at load time.")
-    return samples_of(cache, TrainingRecipe(name=cache.manifest.recipe, vision=AsStored(), task=Supervised()))
+        raise OptionError(
+            f"{given[0]} does not apply: the lengths in {cache.folder} are known only at load time."
+        )
+    return TrainingRecipe(name=cache.manifest.recipe, vision=AsStored(), task=Supervised())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +141,7 @@ def _padding(recipe: TrainingRecipe, costs: Costs, batch_size: int) -> dict[str,
         orders["packed"] = Order(population=population, pack_length=pack_length)
     shares = {}
     for name, order in orders.items():
-        plan = Plan(order=order, batch_size=batch_size)
+        plan = Plan(order=order, batch_size=batch_size, counts_sequences=recipe.task.counts_sequences)
         computed = 0
         for step in plan.steps(plan.start(0), rank=0):
             width = padded_length(step.length, recipe.max_length) + padded_length(step.target_length, None)

@@ -55,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--response", type=_with_newlines, metavar="FORMAT", help="compose the answer likewise")
     add("--ignore", action="append", metavar="KEY", help="a key that has no bearing on training; repeatable")
+    add(
+        "--unanswered", action="store_true", help="keep rows that have no answer, as prompts to generate from"
+    )
     add("--encoding", metavar="NAME", help="of text files that are not UTF-8 or UTF-16, such as gbk")
     add("--allow-urls", action="store_true", help="fetch images that rows give as URLs")
     add(

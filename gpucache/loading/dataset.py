@@ -79,7 +79,8 @@ class CachedDataset:
         whole: SampleSource = samples_of(opened, limited)
         if processor is not None:
             whole = whole.with_processor(processor)
-        selected = select(whole, choice, keeps_all=limited.keeps_all(built, opened.manifest.safe_length))
+        keeps_all = limited.keeps_all(built, opened.manifest.safe_length) and not whole.about.has_unanswered
+        selected = select(whole, choice, keeps_all=keeps_all)
         self.source = selected
         self.left_out = selected.left_out
         _report_losses(self)
@@ -133,20 +134,22 @@ def whole_numbers(name: str, values: Iterable[int]) -> Ints:
 
 
 def _report_losses(dataset: CachedDataset) -> None:
-    about = dataset.source.about
+    about, recipe = dataset.source.about, dataset.source.about.recipe
+    reasons, remedies = [], []
+    if about.has_unanswered:
+        reasons.append("they have no answer")
+        remedies.append("Those without an answer come with prompts_only=True.")
+    if recipe.max_length is not None or not reasons:
+        reasons.append(f"max_length={recipe.max_length} {recipe.task.spoiled_by_limit}")
+        remedies.append(f"Raise max_length{' or lower max_pixels' if 'max_pixels' in recipe.limits else ''}.")
+    remedy = " ".join(remedies) if dataset.left_out else "Add data, or change these options."
     if len(dataset) == 0:
-        remedy = "Add data, or change these options"
-        if dataset.left_out:
-            remedy = "Raise max_length"
-            if "max_pixels" in about.recipe.limits:
-                remedy += " or lower max_pixels"
         options = {name: value for name, value in about.options.items() if value}
-        raise OptionError(f"No sample of {about.name} is left with {options}. {remedy}.")
+        raise OptionError(f"No sample of {about.name} is left with {options}. {remedy}")
     if dataset.left_out:
         warnings.warn(
-            f"{dataset.left_out:,} samples of {about.name} are left out, because max_length="
-            f"{about.recipe.max_length} {about.recipe.task.spoiled_by_limit}. Raise "
-            "max_length or, for a model that has one, lower max_pixels.",
+            f"{dataset.left_out:,} samples of {about.name} are left out, because {', or '.join(reasons)}. "
+            + remedy,
             stacklevel=3,
         )
 

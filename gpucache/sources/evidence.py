@@ -102,7 +102,7 @@ def require_no_lost_images(unread: Unread, layout: Layout) -> None:
 def require_no_lost_options(unread: Unread, layout: Layout, turns: Sequence[Turn]) -> None:
     answer = turns[-1].text.strip()
     pointer = choices.pointer_in(answer)
-    if pointer is None:
+    if pointer is None or turns[-1].role != "assistant":
         return
     context = "\n".join(turn.text for turn in turns[:-1])
 

@@ -46,6 +46,7 @@ class Example(NamedTuple):
     images: tuple[ImageRef, ...] = ()
     schema: str = "messages"
     variables: Fields = _NO_FIELDS  # the row's own for the chat template, `tools` among them
+    unanswered: bool = False  # its turns are only a prompt, for generation
 
     def details(self, *, with_any_field: bool = False) -> str:
         """What it means beyond its roles, parts and images, as JSON. Empty for a plain example.
@@ -56,9 +57,10 @@ class Example(NamedTuple):
         for number, turn in enumerate(self.turns):
             if turn.exempt or (turn.fields and (with_any_field or not _LEARNED_KEYS.isdisjoint(turn.fields))):
                 of_turns[number] = {"exempt": turn.exempt, "fields": turn.fields}
-        if not of_turns and not self.variables:
+        rare = {"unanswered": True} if self.unanswered else {}
+        if not (of_turns or self.variables or rare):
             return ""
-        return json.dumps({"turns": of_turns, "variables": self.variables})
+        return json.dumps({"turns": of_turns, "variables": self.variables, **rare})
 
 
 def with_details(example: Example, details: str) -> Example:
@@ -68,4 +70,6 @@ def with_details(example: Example, details: str) -> Example:
     turns = list(example.turns)
     for number, of_turn in stored["turns"].items():
         turns[int(number)] = turns[int(number)]._replace(exempt=of_turn["exempt"], fields=of_turn["fields"])
-    return example._replace(turns=tuple(turns), variables=stored["variables"])
+    return example._replace(
+        turns=tuple(turns), variables=stored["variables"], unanswered=stored.get("unanswered", False)
+    )

@@ -100,9 +100,12 @@ def _layout(
     in_formats = set().union(*composed.values())
 
     candidates = _candidates(usable, mapped)
-    _settle_texts(candidates, mapped, composed)
+    _settle_texts(candidates, mapped, composed, unanswered=naming.unanswered)
     candidates = {name: found for name, found in candidates.items() if found}
-    schema = _schema(candidates.keys() | composed.keys(), mapped.keys() | composed.keys())
+    present = candidates.keys() | composed.keys()
+    if naming.unanswered and "prompt" in present:
+        present.add("response")
+    schema = _schema(present, mapped.keys() | composed.keys())
     fields = [name for name in _FIELDS_READ.get(schema or "", ()) if name in candidates]
     read = {name: candidates[name][0] for name in fields}
 
@@ -149,7 +152,11 @@ def _candidates(keys: Iterable[Any], mapped: Mapping[str, str]) -> dict[str, lis
 
 
 def _settle_texts(
-    found: dict[str, list[Any]], mapped: Mapping[str, str], composed: Mapping[str, set[str]]
+    found: dict[str, list[Any]],
+    mapped: Mapping[str, str],
+    composed: Mapping[str, set[str]],
+    *,
+    unanswered: bool,
 ) -> None:
     """Which keys give the prompt and the answer, where one could serve for another."""
     found["response"] = found["answers"] if "answers" in mapped else found["response"] + found["answers"]
@@ -162,7 +169,11 @@ def _settle_texts(
     # Beside an answer, `text` is the question, as in LLaVA's evaluation files. A `label` may be a class.
     has_answer = "response" in composed or any(normalise(key) != "label" for key in found["response"])
     has_question = found["prompt"] or found["input"] or found["messages"]
-    if has_answer and not has_question and "text" not in {*mapped, *composed.get("response", ())}:
+    if (
+        (has_answer or unanswered)
+        and not has_question
+        and "text" not in {*mapped, *composed.get("response", ())}
+    ):
         found["prompt"] = [key for key in found["text"] if normalise(key) == "text"]
 
 

@@ -29,7 +29,12 @@ def plain_example(row: Mapping[Any, Any], layout: Layout, options: ReadOptions) 
     images = as_images(row[read["image"]]) if "image" in read else ()
     if layout.schema == "messages":
         turns = _conversation(row[read["messages"]])
-    elif layout.schema == "pair" and "prompt" in read and "answers" not in layout.candidates:
+    elif (
+        layout.schema == "pair"
+        and "prompt" in read
+        and "response" in read
+        and "answers" not in layout.candidates
+    ):
         turns = _exchange(
             row[read["prompt"]], row[read["input"]] if "input" in read else "", row[read["response"]]
         )

@@ -84,7 +84,7 @@ def _read_source(source: Source, convert: Converter) -> Iterator[ReadRow]:
     """Raises if none of its rows, or of its first many, has a known schema."""
     first_keys: list[str] | None = None
     all_unknown = source.rows_read == 0
-    is_read_as_it_is = not any(source.options.naming)
+    is_read_as_it_is = not any(source.options.naming._replace(unanswered=False))
     for number, row in enumerate(source.rows(), source.rows_read + 1):
         source.rows_read = number
         reading = row if isinstance(row, RowError) else _convert(row, source, number, convert)
@@ -121,7 +121,7 @@ def _convert(row: Mapping[str, Any], source: Source, number: int, convert: Conve
 _SCHEMA_ADVICE = (
     "A row needs messages, or a prompt and a response, or a text. Map other names with, for example, "
     f"--columns image=photo,prompt=q,response=a (the fields are {', '.join(FIELDS)}), or compose them with "
-    "--prompt and --response."
+    "--prompt and --response. Test rows that have no answer need --unanswered."
 )
 
 

@@ -22,6 +22,7 @@ from gpucache.sources.values import as_list, as_text, is_blank, listed
 
 NO_SCHEMA = "unknown schema"
 _LONGEST_CAPTION = 500  # characters
+_OR_KEEP_IT = "remove the row, or keep it as a prompt with --unanswered"
 
 
 class Reading(NamedTuple):
@@ -192,6 +193,8 @@ class _RowReader:
         return "<image>" * len(before) + text
 
     def _answer(self, key: Any) -> list[Turn]:
+        if self._options.unanswered and self._has_nothing_for_an_answer(key):
+            return [Turn("assistant", ("",))]
         if self._options.response:
             text, _, empty = compose(self._options.response, self._row, None)
             self._notes.update(f"rows with nothing in {column!r}, which --response names" for column in empty)
@@ -203,6 +206,13 @@ class _RowReader:
             Turn("assistant", (read_answer(self._row[key], key, is_plural=is_plural, notes=self._notes),))
         ]
 
+    def _has_nothing_for_an_answer(self, key: Any) -> bool:
+        if self._options.response is None:
+            return is_blank(self._row.get(key))
+        named = set(map(normalise, self._options.response.columns))
+        values = [value for column, value in self._row.items() if normalise(column) in named]
+        return bool(named) and all(map(is_blank, values))
+
     def _example(self, turns: list[Turn], schema: str) -> Example:
         if not is_blank(system := self._field("system")):
             if any(turn.role == "system" for turn in turns):
@@ -212,7 +222,9 @@ class _RowReader:
         suspects = self._suspects()
         evidence.require_no_placeholders(self._row, turns)
         evidence.require_no_lost_answer(suspects, turns)
-        _require_answers(turns)
+        question = _question_in(turns, has_images=bool(self._images)) if self._options.unanswered else None
+        if question is None:
+            _require_answers(turns)
         try:
             turns, images = resolve_markers(turns, self._messages.images(self._images), self._image_numbers)
         except RowError:
@@ -229,7 +241,10 @@ class _RowReader:
                 "too many images", f"{len(images)} is over {self._options.max_images}; raise --max-images"
             )
         variables = read_variables(self._field("tools"), self._field("chat_template_kwargs"))
-        return Example(place_images(turns, len(images)), images, schema, variables)
+        placed = place_images(turns, len(images))
+        if question is None:
+            return Example(placed, images, schema, variables)
+        return Example(placed[: len(question)], images, schema, variables, unanswered=True)
 
 
 def _joined(prompt: list[Turn], completion: list[Turn]) -> list[Turn]:
@@ -255,16 +270,31 @@ def _captions_in(value: Any) -> list[str]:
     return [caption for caption in captions if caption.strip()] or [""]
 
 
+def _question_in(turns: list[Turn], *, has_images: bool) -> list[Turn] | None:
+    """The turns that wait for an answer, if the last one is absent or empty."""
+    if turns and turns[-1].role == "assistant" and _is_empty(turns[-1]):
+        turns = turns[:-1]
+    if not turns or turns[-1].role not in ("user", "tool"):
+        return None
+    if not has_images and all(None not in turn.parts and _is_empty(turn) for turn in turns):
+        raise RowError("empty prompt", "it has neither a prompt nor an answer; fill one in or remove the row")
+    return turns
+
+
+def _is_empty(turn: Turn) -> bool:
+    return not turn.text.strip() and not turn.tool_calls
+
+
 def _require_answers(turns: list[Turn]) -> None:
     answers = [turn for turn in turns if turn.role == "assistant"]
     if not answers:
-        raise RowError("nothing to learn from", "there is no assistant turn; add one or remove the row")
+        raise RowError("nothing to learn from", f"there is no assistant turn; add one, {_OR_KEEP_IT}")
     learned = [answer for answer in answers if not answer.exempt]
     if not learned:
         raise RowError("nothing to learn from", "every answer is exempt from the loss; remove the row")
-    if any(not answer.text.strip() and not answer.tool_calls for answer in learned):
+    if any(map(_is_empty, learned)):
         raise _empty_answer()
 
 
 def _empty_answer() -> RowError:
-    return RowError("nothing to learn from", "an answer is empty; fill it in or remove the row")
+    return RowError("nothing to learn from", f"an answer is empty; fill it in, {_OR_KEEP_IT}")

@@ -41,6 +41,7 @@ class Naming(NamedTuple):
     ignored: frozenset[str]
     prompt: Format | None
     response: Format | None
+    unanswered: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,7 @@ class ReadOptions:
     prompt: Format | None = None
     response: Format | None = None
     ignore: tuple[str, ...] = ()
+    unanswered: bool = False  # a row without an answer is a prompt, and no mistake
     wants_documents: bool = False  # so a text without its image is no mistake
     storage_options: Mapping[str, Any] = field(default_factory=dict)
     max_row_bytes: int = 64 << 20
@@ -59,7 +61,7 @@ class ReadOptions:
     @functools.cached_property
     def naming(self) -> Naming:
         ignored = frozenset(map(normalise, self.ignore))
-        return Naming(tuple(self.columns.items()), ignored, self.prompt, self.response)
+        return Naming(tuple(self.columns.items()), ignored, self.prompt, self.response, self.unanswered)
 
     def row_too_long(self) -> RowError:
         return RowError("row too long", f"it is over {self.max_row_bytes:,} bytes; raise --max-row-bytes")

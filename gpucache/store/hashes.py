@@ -56,6 +56,7 @@ def source_stamp(
     prompt: str | None,
     response: str | None,
     ignore: Sequence[str],
+    unanswered: bool,
 ) -> str:
     """Equal stamps mean that the same rows would be read, and their images sought in the same places."""
     reading: dict[str, object] = {
@@ -66,6 +67,6 @@ def source_stamp(
         "max_json_depth": max_json_depth,
         "max_images": max_images,
     }
-    later = {"prompt": prompt, "response": response, "ignore": ignore}
+    later = {"prompt": prompt, "response": response, "ignore": ignore, "unanswered": unanswered or None}
     reading.update((name, value) for name, value in later.items() if value not in (None, ()))
     return digest([version, reading, media_dir, allow_urls])

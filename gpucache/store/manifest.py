@@ -22,6 +22,7 @@ RAW_BYTES_NOTE = "image bytes"
 FITTED_BYTES_NOTE = "image bytes if fitted"
 UNKNOWN_LABELS_NOTE = "labels that are the unknown token"
 LABELS_NOTE = "labels"  # only beside the one above
+UNANSWERED_NOTE = "rows have no answer: training leaves them out, and prompts_only=True gives them"
 # Keys that came after the format's release. They are written only when they differ from these values.
 _LATER_KEYS: dict[str, Any] = {
     "requires": [],
@@ -67,6 +68,10 @@ class Manifest:
     @property
     def rejected(self) -> int:
         return sum(self.rejections.values())
+
+    @property
+    def unanswered(self) -> int:
+        return self.notes.get(UNANSWERED_NOTE, 0)
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ from gpucache.builder.tokens.vocabulary import spellings
 from gpucache.sources.source import Source
 from gpucache.store.expansions import EXPANSIONS, write_expansions
 from gpucache.store.index import Index, scan
-from gpucache.store.manifest import LABELS_NOTE, UNKNOWN_LABELS_NOTE, Manifest
+from gpucache.store.manifest import LABELS_NOTE, UNANSWERED_NOTE, UNKNOWN_LABELS_NOTE, Manifest
 from gpucache.store.settings import Provenance
 from gpucache.store.vocabulary import write_vocabulary
 
@@ -41,10 +41,14 @@ def make_manifest(
 
     index = Index(job.out, tables)
     safe_length, notes = 0, assembly.notes.copy()
+    has_unanswered = notes.pop(UNANSWERED_NOTE, 0) > 0  # counted anew, as some may have lost an image
     for sample_ids in scan(len(index)):
         view = index.view(sample_ids)
+        span_lengths = view.spans["end"] - view.spans["start"]
         if notes[UNKNOWN_LABELS_NOTE]:
-            notes[LABELS_NOTE] += int((view.spans["end"] - view.spans["start"]).sum(dtype=np.int64))
+            notes[LABELS_NOTE] += int(span_lengths.sum(dtype=np.int64))
+        if has_unanswered:
+            notes[UNANSWERED_NOTE] += len(view) - len(np.unique(view.span_owner[span_lengths > 0]))
         safe_length = max(safe_length, recipe.safe_length(view))
         notes.update(recipe.notes(view))
     for source in sources:

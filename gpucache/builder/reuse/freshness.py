@@ -85,6 +85,7 @@ def _stamp_of(job: Job, source: Source) -> str | None:
         prompt=options.prompt.text if options.prompt else None,
         response=options.response.text if options.response else None,
         ignore=options.ignore,
+        unanswered=options.unanswered,
     )
 
 

@@ -68,7 +68,7 @@ def _chosen_rows(job: Job, chunk: Chunk, template: TemplateEncoder, wanted: Chec
     shapes: set[tuple[int, int]] = set()
     for row, (source, number) in zip(chunk.rows, rows_of(chunk.origins), strict=True):
         example = row.example
-        if isinstance(example, RowError) or len(row.files) > _MOST_IMAGES_CHECKED:
+        if isinstance(example, RowError) or example.unanswered or len(row.files) > _MOST_IMAGES_CHECKED:
             continue
         shape, details = (len(example.turns), len(row.files)), details_to_check(example)
         is_new_shape = Checks.BASICS in wanted and len(shapes) < _ROWS_CHECKED and shape not in shapes

@@ -16,6 +16,7 @@ from gpucache.recipes.tasks.protocol import Turns
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
 from gpucache.store.index import SAMPLE, SLOT, SPAN, entries_of
+from gpucache.store.manifest import UNANSWERED_NOTE
 from gpucache.store.parts import Counts, Failure, PartRecords, rows_of
 from gpucache.store.prompts import PROMPT, Prompt
 from gpucache.store.records import RecordText, TokenIds, pack_record
@@ -79,11 +80,17 @@ def encode(recipe: BuildRecipe, example: Example | RowError, notes: Counter[str]
             require_plain(example, notes)
         if not recipe.encoder.takes_any_length:
             require_bearable_length(example)
-        tokens, prompt = recipe.encoder.encode_with_prompt(example, notes)
+        if example.unanswered:
+            tokens, prompt = recipe.encoder.encode_question(example, notes)
+        else:
+            tokens, prompt = recipe.encoder.encode_with_prompt(example, notes)
         tokens = Tokens(np.array(tokens.ids, np.uint32), tokens.spans, tokens.slots, tokens.prompt)
         if len(tokens.slots) != len(example.images):
             detail = f"the recipe gave {len(tokens.slots)} slots for {len(example.images)} images"
             raise RowError("marker mismatch", detail)
+        if example.unanswered:
+            notes[UNANSWERED_NOTE] += 1
+            return [Record(tokens, example.turns, prompt)]
         pieces = recipe.training.task.records(tokens, example.turns)
         return [Record(piece, turns, prompt) for piece, turns in pieces]
     except RowError as error:

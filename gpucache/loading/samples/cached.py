@@ -38,6 +38,7 @@ class CachedSamples(SampleSource):
             recipe=self.recipe,
             tokenizer=manifest.tokenizer,
             has_images=manifest.images > 0,
+            has_unanswered=manifest.unanswered > 0 and not self.recipe.task.generates,
             options={**self.recipe.limits, **({"prompts_only": True} if self.recipe.task.generates else {})},
             processor_options=manifest.policies["processor_options"],
             context_length=manifest.context_length,

@@ -39,6 +39,7 @@ class About:
     has_images: bool
     processor_options: Mapping[str, Any] = field(default_factory=dict)  # that it was built with
     context_length: int | None = None  # the model's, if it is known
+    has_unanswered: bool = False  # which its task leaves out
     left_out: int = 0  # samples that the limits would spoil
     splits_by_content: bool = False  # its split groups are hashes, and not numbers in order
     # All else that decides which samples there are and how long, and so must not change on resuming.

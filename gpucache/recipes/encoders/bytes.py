@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpucache.recipes.byte_tokenizer import BOS, EOS, IMAGE, VISION_END, VISION_START, ByteTokenizer
-from gpucache.recipes.encoders.protocol import Encoder, Encoding
+from gpucache.recipes.encoders.protocol import Encoder, Encoding, only_a_prompt
 from gpucache.recipes.encoders.turns import TrainOn, all_but, supervised_turns, without_slots
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example, Turn
@@ -54,6 +54,10 @@ class BytesEncoder(Encoder):
         if self._train_on == "all":
             spans = all_but(exempt, len(ids))
         return Encoding(Tokens(ids, without_slots(spans, slots), slots), prompt)
+
+    def encode_question(self, example: Example, notes: Counter[str]) -> Encoding:
+        answered = self.encode(example._replace(turns=(*example.turns, Turn("assistant", ()))), notes)
+        return only_a_prompt(Tokens(answered.ids[:-1], [], answered.slots))  # without the answer's <eos>
 
 
 def _all_parts(turn: Turn) -> Sequence[str | None]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from gpucache.errors import RowError
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
 from gpucache.store.prompts import Prompt
@@ -24,7 +25,7 @@ class Encoder(Protocol):
 
     1. `settings`, and reads `processor`, `version` and `uses_template`, to see whether earlier work holds.
     2. `template`, to compare a few rows with the stock processor.
-    3. `encode_with_prompt`, for every row, in workers that have been forked or sent a pickle.
+    3. `encode_with_prompt` or `encode_question`, for every row, in workers that are forked or sent a pickle.
     """
 
     processor: Any  # or a tokenizer
@@ -49,3 +50,11 @@ class Encoder(Protocol):
     def encode_with_prompt(self, example: Example, notes: Counter[str]) -> Encoding:
         """Override it if a model can generate from its samples."""
         return Encoding(self.encode(example, notes))
+
+    def encode_question(self, example: Example, notes: Counter[str]) -> Encoding:
+        """Of an example that has no answer, so that nothing is supervised."""
+        raise RowError("nothing to learn from", "it has no answer, which this recipe needs; remove the row")
+
+
+def only_a_prompt(tokens: Tokens) -> Encoding:
+    return Encoding(tokens, Prompt(len(tokens.ids), (), tokens.slots, answer=(), text=tokens.prompt))

@@ -6,7 +6,7 @@ from typing import Any
 from gpucache.errors import RowError
 from gpucache.recipes.chat.answers import Answer
 from gpucache.recipes.chat.options import ChatOptions
-from gpucache.recipes.encoders.protocol import Encoder, Encoding
+from gpucache.recipes.encoders.protocol import Encoder, Encoding, only_a_prompt
 from gpucache.recipes.encoders.template import Chat, TemplateEncoder, token_spans
 from gpucache.recipes.processors import media_tokens
 from gpucache.recipes.tokens import Tokens
@@ -40,14 +40,9 @@ class StockEncoder(Encoder):
         return self.encode_with_prompt(example, notes).tokens
 
     def encode_with_prompt(self, example: Example, notes: Counter[str]) -> Encoding:
-        if self._template.media_text.is_in(example):
-            raise RowError(
-                "reserved token", "the stock processor would take its text for an image; reword the text"
-            )
+        self._require_no_media_text(example)
         chat = self._template.chat(example, notes)
-        if self._image_token and chat.text.count(self._image_token) != len(example.images):
-            detail = "the chat template leaves some of its images out; put images in user turns"
-            raise RowError("marker mismatch", detail)
+        self._require_every_image(example, chat.text)
         question, text = self._template.question(example, chat)
         if chat.missing_stops:
             chat = self._with_stops_in_text(chat)
@@ -58,6 +53,23 @@ class StockEncoder(Encoder):
         start, end = spans[-1]
         prompt = Prompt(start, (), slots[:asked_about], answer=slice(start, end), text=text)
         return Encoding(Tokens(chat.ids, spans, slots, prompt=chat.text), prompt)
+
+    def encode_question(self, example: Example, notes: Counter[str]) -> Encoding:
+        self._require_no_media_text(example)
+        text = self._template.renderer.render(example.turns, example.variables, prompting=True)
+        self._require_every_image(example, text)
+        ids, _ = self._template.tokenise(text)
+        return only_a_prompt(Tokens(ids, [], slots=[0] * len(example.images), prompt=text))
+
+    def _require_no_media_text(self, example: Example) -> None:
+        if self._template.media_text.is_in(example):
+            detail = "the stock processor would take its text for an image; reword the text"
+            raise RowError("reserved token", detail)
+
+    def _require_every_image(self, example: Example, text: str) -> None:
+        if self._image_token and text.count(self._image_token) != len(example.images):
+            detail = "the chat template leaves some of its images out; put images in user turns"
+            raise RowError("marker mismatch", detail)
 
     def _with_stops_in_text(self, chat: Chat) -> Chat:
         """The processor tokenises the text again, so the stops must be in it."""

@@ -18,7 +18,7 @@ from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.chat.places import PlaceFinder
 from gpucache.recipes.chat.prompts import PromptEndings, shared_start
 from gpucache.recipes.chat.renderer import Renderer
-from gpucache.recipes.encoders.protocol import Encoder, Encoding
+from gpucache.recipes.encoders.protocol import Encoder, Encoding, only_a_prompt
 from gpucache.recipes.encoders.turns import ADDED_STOP_NOTE, all_but, supervised_turns, without_slots
 from gpucache.recipes.processors import has_images, tokenizer_of
 from gpucache.recipes.tokens import Span, Tokens
@@ -115,6 +115,13 @@ class TemplateEncoder(Encoder):
             self._tokens(example, stopped), Prompt(shared, rest, slots, slice(*stopped.answers[last]))
         )
 
+    def encode_question(self, example: Example, notes: Counter[str]) -> Encoding:
+        if example.images and not self._takes_images:
+            raise unexpected_image()
+        text = self.renderer.render(example.turns, example.variables, prompting=True)
+        ids, _ = self._tokenise_with_media(example, text, prompting=True)
+        return only_a_prompt(Tokens(ids, [], self._slot_for_each_image(example, ids)))
+
     def question(self, example: Example, chat: Chat) -> tuple[Example, str]:
         """All that comes before the last answer that is learned, and its text with the generation prompt."""
         last = chat.supervised[-1]
@@ -163,16 +170,20 @@ class TemplateEncoder(Encoder):
         return self._takes_images and not (self._bos and text.startswith(self._bos))
 
     def _tokens(self, example: Example, chat: Chat) -> Tokens:
-        slots = self._slots(chat.ids)
-        if self._image_id is not None and len(slots) != len(example.images):
-            detail = f"the chat template wrote {len(slots)} image tokens for {len(example.images)} images"
-            raise RowError("marker mismatch", f"{detail}; put images in user turns")
+        slots = self._slot_for_each_image(example, chat.ids)
         if self.options.train_on == "all":
             unsupervised = sorted(chat.answers.keys() - set(chat.supervised))
             spans = all_but([chat.answers[turn] for turn in unsupervised], len(chat.ids))
         else:
             spans = [chat.answers[turn] for turn in chat.supervised]
         return Tokens(chat.ids, without_slots(spans, slots), slots)
+
+    def _slot_for_each_image(self, example: Example, ids: Sequence[int]) -> list[int]:
+        slots = self._slots(ids)
+        if self._image_id is not None and len(slots) != len(example.images):
+            detail = f"the chat template wrote {len(slots)} image tokens for {len(example.images)} images"
+            raise RowError("marker mismatch", f"{detail}; put images in user turns")
+        return slots
 
     def _slots(self, ids: Sequence[int]) -> list[int]:
         if self._image_id is None:

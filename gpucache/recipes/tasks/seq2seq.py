@@ -50,7 +50,7 @@ class Seq2Seq(Task):
             inputs=_within(source, self.max_source_length, self.closing_tokens),
             targets=targets,
             supervised=np.sum([stretch.end - stretch.start for stretch in targets], axis=0),
-            kept=np.ones(len(samples), bool),
+            kept=(target.end > target.start) | self.generates,
         )
 
     def count_supervised(self, labels: Ints) -> int:
