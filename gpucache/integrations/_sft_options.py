@@ -38,7 +38,7 @@ def require_honoured(args: Any, recipe: TrainingRecipe) -> None:
 def limited(dataset: CachedDataset, args: Any) -> CachedDataset:
     """`max_length` applies, unless it is at its default and the dataset has one of its own."""
     recipe = dataset.source.about.recipe
-    if args.max_length in (None, recipe.max_length):
+    if args.max_length in (None, recipe.max_length) or recipe.task.generates:
         return dataset
     if "max_length" not in recipe.limits:
         raise _refused(args, "max_length", "This cache takes no such limit, so set it to None.")

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers.trainer
 from torch.utils.data import RandomSampler, SequentialSampler
-from transformers import Trainer
+from transformers import Seq2SeqTrainer, Trainer
 
 from gpucache._versions import require_transformers
 from gpucache.decode.devices import warn_of_an_unused_gpu
 from gpucache.errors import OptionError
+from gpucache.integrations._generation import generate, with_references
 from gpucache.integrations._patching import replaced
 from gpucache.integrations.accelerate import gather_for_metrics
 from gpucache.loading.accepted import as_dataset, is_cached
@@ -99,6 +100,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._checkpoint: str | None = None
         self._loss_weight: float | None = None
         self._evaluated: torch.Tensor | None = None  # the summed loss and the tokens, while evaluating
+        self._generates = False  # in this evaluation
         # On the instance, so that a subclass's own `compute_loss` is weighted too.
         self.compute_loss: Callable[..., Any] = functools.partial(self._weighted_loss, self.compute_loss)
         self._match_processor_and_cache()
@@ -106,6 +108,8 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, CachedDataset):
             return super().get_train_dataloader()
+        if self.train_dataset.source.about.recipe.task.generates:
+            raise OptionError("train_dataset has no labels to train on. Open it without prompts_only.")
         order = {name: value for name, value in self._loader_options.items() if name in _ORDER_OPTIONS}
         if to_dict := getattr(getattr(self.model, "config", None), "to_dict", None):
             give_model(self.train_dataset, to_dict())
@@ -132,10 +136,12 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
-        return self._evaluation_loader(dataset) or super().get_eval_dataloader(eval_dataset)
+        loader = self._evaluation_loader(dataset, wants_predictions=self.compute_metrics is not None)
+        return loader or super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._evaluation_loader(test_dataset) or super().get_test_dataloader(test_dataset)
+        loader = self._evaluation_loader(test_dataset, wants_predictions=True)
+        return loader or super().get_test_dataloader(test_dataset)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         self._loss_weight = inputs.loss_weight if isinstance(inputs, Batch) else None
@@ -148,6 +154,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """The loss is the mean over all supervised tokens, so it does not depend on batches or ranks."""
         if not isinstance(dataloader, GpuCachedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
+        self._generates = dataloader.dataset.source.about.recipe.task.generates
         self._evaluated = totals = torch.zeros(2, dtype=torch.float64)
         try:
             output = super().evaluation_loop(dataloader, *arguments, **options)
@@ -165,6 +172,8 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if self._evaluated is None:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **options)
         self.gather_function = functools.partial(gather_for_metrics, self.accelerator, inputs.copy())
+        if self._generates:
+            return None, *generate(self, inputs)
         # This rank's supervised tokens, because its weight is the world size times its share of the step's.
         tokens = inputs.loss_weight * inputs.num_tokens / self.args.world_size
         usual = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", _KEY_VALUE_CACHE)
@@ -251,7 +260,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             )
         return {"shuffle": isinstance(sampler, RandomSampler)}
 
-    def _evaluation_loader(self, dataset: Any) -> GpuCachedLoader | None:
+    def _evaluation_loader(self, dataset: Any, *, wants_predictions: bool) -> GpuCachedLoader | None:
         if not is_cached(dataset):
             return None
         dataset = as_dataset(dataset)
@@ -259,11 +268,14 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             raise OptionError(
                 "batch_eval_metrics is not supported. Use preprocess_logits_for_metrics to save memory."
             )
-        generates = getattr(self.args, "predict_with_generate", False)
-        if generates and not dataset.source.about.recipe.task.has_separate_target:
-            raise OptionError(
-                "predict_with_generate needs the recipe seq2seq: other samples contain their answers."
-            )
+        task = dataset.source.about.recipe.task
+        wants_predictions = wants_predictions and not self.args.prediction_loss_only
+        if task.generates and not wants_predictions:
+            raise OptionError("Prompts have no loss to evaluate. Give compute_metrics, or call predict.")
+        generates = wants_predictions and getattr(self.args, "predict_with_generate", False)
+        generates_by_itself = task.has_separate_target and isinstance(self, Seq2SeqTrainer)
+        if task.generates or (generates and not generates_by_itself):
+            dataset = with_references(dataset)
         return self._loader(
             dataset, batch_size=self.args.eval_batch_size, shuffle=False, processor=self._given_processor
         )

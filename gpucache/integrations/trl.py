@@ -90,8 +90,9 @@ class CachedSFTTrainer(CachedTrainerMixin, SFTTrainer):  # type: ignore[misc]
             self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
         return result
 
-    def _evaluation_loader(self, dataset: Any) -> GpuCachedLoader | None:
-        return super()._evaluation_loader(_limited_evaluation(dataset, self.args))
+    def _evaluation_loader(self, dataset: Any, *, wants_predictions: bool) -> GpuCachedLoader | None:
+        limited = _limited_evaluation(dataset, self.args)
+        return super()._evaluation_loader(limited, wants_predictions=wants_predictions)
 
     def _reject_skip_prepare_without_labels(self, by_name: Mapping[str, Any], data_collator: Any) -> None:
         """A cache always has labels, and no column names for TRL to look at."""

@@ -1,6 +1,6 @@
 """A cache as a map-style dataset."""
 
-import dataclasses
+import copy
 import operator
 import os
 import warnings
@@ -159,6 +159,13 @@ def with_max_length(dataset: CachedDataset, max_length: int) -> CachedDataset:
     return dataset_of(dataset.source.with_limits({"max_length": max_length}))
 
 
+def with_recipes(dataset: CachedDataset, change: Callable[[TrainingRecipe], TrainingRecipe]) -> CachedDataset:
+    """Another dataset of the same samples, with each cache's recipe changed."""
+    changed = copy.copy(dataset)
+    changed.source = dataset.source.changed(lambda samples: samples_of(samples.cache, change(samples.recipe)))
+    return changed
+
+
 def give_processor(dataset: CachedDataset, processor: Any) -> None:
     """As if it had been given as `processor=`."""
     dataset.source = dataset.source.with_processor(processor)
@@ -166,9 +173,7 @@ def give_processor(dataset: CachedDataset, processor: Any) -> None:
 
 def give_model(dataset: CachedDataset, config: Mapping[str, Any]) -> None:
     """The model that is really trained decides how samples are packed, whatever the cache was built for."""
-    dataset.source = dataset.source.changed(
-        lambda samples: dataclasses.replace(samples, recipe=samples.recipe.for_model(config))
-    )
+    dataset.source = with_recipes(dataset, lambda recipe: recipe.for_model(config)).source
 
 
 def _checked_choice(
