@@ -22,8 +22,9 @@ from gpucache.builder.read.inputs import Inputs
 from gpucache.errors import CacheError, OptionError, require_choice, require_integers
 from gpucache.recipes import own
 from gpucache.recipes.chat.options import ChatOptions
-from gpucache.recipes.compose import RECIPE_CHOICES, default_recipe, make_recipe
+from gpucache.recipes.compose import RECIPE_CHOICES, default_recipe, for_pairs, make_recipe
 from gpucache.recipes.composed import BuildRecipe
+from gpucache.recipes.encoders.turns import ONLY_THE_CHOSEN
 from gpucache.recipes.processors import (
     config_beside,
     context_length,
@@ -131,6 +132,10 @@ def build_cache(
     )
     inputs = _open(data, reading, fingerprint)
     schema, rows = _peek_schema(inputs.rows, maps_img="img" in (columns or {}))
+    if schema == "preference" and recipe not in (None, "chat"):
+        raise OptionError(
+            f"The rows are preference pairs, which only the recipe chat takes. {ONLY_THE_CHOSEN}."
+        )
     overrides = as_json(dict(processor_options or {}))
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
@@ -141,6 +146,8 @@ def build_cache(
         chosen = own.for_building(_own_recipe(recipe, model, overrides, chat))
     else:
         chosen, config = _built_in_recipe(recipe, model, schema, overrides, chat, trust_remote_code, as_built)
+        if schema == "preference":
+            chosen = for_pairs(chosen)
     vision = chosen.training.vision
     if store == "fit" and vision.pixels is None:
         takes_images = has_images(chosen.encoder.processor)
@@ -180,14 +187,17 @@ def _open(data: Data, reading: ReadOptions, fingerprint: str | None) -> Inputs:
 
 
 def _peek_schema(rows: Iterator[ReadRow], *, maps_img: bool) -> tuple[str, Iterator[ReadRow]]:
-    """The first schema that has images or turns; failing that, the commoner of "pair" and "text"."""
+    """The first schema that has images or turns; failing that, the commoner of "pair" and "text".
+
+    It is "preference" if the first example is such a pair.
+    """
     seen = []
     plain = collections.Counter[str]()
     for row in itertools.islice(rows, _ROWS_PEEKED):
         seen.append(row)
         example = row.example
         if isinstance(example, Example):
-            schema = example.schema
+            schema = "preference" if example.rejected and not plain else example.schema
             has_details = bool(example._replace(unanswered=False).details())
             if schema == "pair" and (example.images or len(example.turns) > 2 or has_details):
                 schema = "visualglm" if maps_img else "messages"

@@ -22,12 +22,16 @@ def first_sample(folder: Path, manifest: Manifest) -> list[str]:
     ids, vocabulary = record_ids(record).tolist(), cache.vocabulary()
     edges = [0, *(edge for span in view.spans.tolist() for edge in span), len(ids)]
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character may lie in several tokens
+    marks = iter(["\n(chosen) ", "\n(rejected) "] if manifest.settings.get("pairs") else [])
     stretches = []
     for number, (start, end) in enumerate(itertools.pairwise(edges)):
         spelled = b"".join(vocabulary.get(token, f"<{token}>".encode()) for token in ids[start:end])
         text = _shortened(decoder.decode(spelled))
         is_supervised = number % 2 == 1
-        stretches.append(f"[[{text}]]" if is_supervised else text)
+        if is_supervised and start == end:
+            stretches.append(next(marks, ""))
+        else:
+            stretches.append(f"[[{text}]]" if is_supervised else text)
     if len(stretches) > _MOST_STRETCHES:
         stretches[_MOST_STRETCHES - 3 : -2] = [" ... "]
     origin = record_text(record)

@@ -10,7 +10,8 @@ import numpy as np
 
 from gpucache.decode.jobs import EncodedImage
 from gpucache.loading.samples.cached import CachedSamples
-from gpucache.recipes.tokens import IGNORE
+from gpucache.recipes.chat.prompts import shared_start
+from gpucache.recipes.tokens import IGNORE, spans_of
 from gpucache.store.index import scan
 
 
@@ -57,7 +58,19 @@ def _preview(samples: CachedSamples, sample_id: int, vocabulary: Mapping[int, by
     supervised = recipe.task.count_supervised(sample.segment.labels)
     title = f"{noun} {sample_id} ({origin.source}, row {origin.row}): "
     title += f"{len(ids):,} tokens, {supervised:,} supervised"
-    return Preview(title, _pieces(ids, labels, images_by_start, vocabulary), sample.images)
+    if sample.rejected is None:
+        return Preview(title, _pieces(ids, labels, images_by_start, vocabulary), sample.images)
+
+    other_ids, other_labels = sample.rejected.ids.tolist(), sample.rejected.labels.tolist()
+    shared = min(shared_start(ids, other_ids), spans_of(sample.segment.labels)[0][0])
+    pieces = [
+        *_pieces(ids[:shared], labels[:shared], images_by_start, vocabulary),
+        Piece("context", "\n(chosen) "),
+        *_pieces(ids[shared:], labels[shared:], {}, vocabulary),
+        Piece("context", "\n(rejected) "),
+        *_pieces(other_ids[shared:], other_labels[shared:], {}, vocabulary),
+    ]
+    return Preview(f"{title}; {len(other_ids):,} tokens with the rejected answer", pieces, sample.images)
 
 
 def _pieces(

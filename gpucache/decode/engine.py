@@ -40,13 +40,16 @@ class Engine:
         return self._chosen.name
 
     def start(
-        self, sequences: Sequence[Sequence[EncodedImage]], dtype: torch.dtype
+        self, sequences: Sequence[Sequence[EncodedImage]], dtype: torch.dtype, *, copies: int = 1
     ) -> tuple[dict[str, torch.Tensor], list[Future[Queued]]]:
-        """The pixel tensors for the images of a batch's sequences, and the work that is filling them."""
+        """The pixel tensors for the images of a batch's sequences, and the work that is filling them.
+
+        The batch has those sequences `copies` times over. Each image is still decoded once.
+        """
         pixels = self._pixels
         layout = lay_out(sequences, self._vision, pixels)
-        canvas = self._stream.empty(layout.shape, dtype)
-        tensors = {pixels.key: canvas}
+        canvases = self._stream.empty((copies, *layout.shape), dtype)
+        tensors = {pixels.key: canvases.flatten(0, 1)}
 
         accepted, refused = [], []
         for placed in layout.images:
@@ -54,15 +57,15 @@ class Engine:
                 accepted.append(placed)
             else:
                 refused.append(placed)
-        futures = self._submit(self._chosen, accepted, canvas) + self._submit(
-            self._reference, refused, canvas
-        )
+        futures = self._submit(self._chosen, accepted, canvases)
+        futures += self._submit(self._reference, refused, canvases)
 
         if pixels.mask_key is not None:
             sequence_count, cell_count = layout.shape[:2]
-            mask = self._stream.empty((sequence_count, cell_count, *pixels.cell), torch.int64)
+            mask = self._stream.empty((copies * sequence_count, cell_count, *pixels.cell), torch.int64)
             tensors[pixels.mask_key] = mask
-            for number, real_cells in enumerate(layout.cells_per_sequence):
+            canvas = tensors[pixels.key]
+            for number, real_cells in enumerate(layout.cells_per_sequence * copies):
                 futures.append(self._threads.submit(finish_padding, canvas[number], mask[number], real_cells))
         return tensors, futures
 
@@ -70,16 +73,17 @@ class Engine:
         """Free the backend's memory. The threads must have been shut down."""
         self._chosen.close()
 
-    def _submit(self, backend: Backend, images: list[Placed], canvas: torch.Tensor) -> list[Future[Queued]]:
+    def _submit(self, backend: Backend, images: list[Placed], canvases: torch.Tensor) -> list[Future[Queued]]:
         if not images:
             return []
         if backend.serial:
             runs = runs_of(images, longest=len(images))
-            return [self._threads.submit_serial(self._fill, backend, runs, canvas)]
+            return [self._threads.submit_serial(self._fill, backend, runs, canvases)]
         images_per_thread = ceil_div(len(images), self._threads.count)
         runs = runs_of(images, longest=min(images_per_thread, _LONGEST_PARALLEL_RUN))
-        return [self._threads.submit(self._fill, backend, [run], canvas) for run in runs]
+        return [self._threads.submit(self._fill, backend, [run], canvases) for run in runs]
 
-    def _fill(self, backend: Backend, runs: Sequence[Run], canvas: torch.Tensor) -> None:
+    def _fill(self, backend: Backend, runs: Sequence[Run], canvases: torch.Tensor) -> None:
         for run, views in zip(runs, backend.decode(runs), strict=True):
-            self._finisher.finish(run, views, canvas)
+            for canvas in canvases:
+                self._finisher.finish(run, views, canvas)

@@ -29,7 +29,8 @@ class Encoded:
     num_tokens: int
     loss_weight: float
     images: list[list[EncodedImage]]  # for each sequence
-    segments: list[list[Segment]]
+    copies: int  # the batch has the sequences so many times over, each time with other answers
+    segments: list[list[Segment]]  # for each row of the batch
     prompts: list[str | None]
 
 
@@ -52,9 +53,12 @@ class Collation:
         remaining = iter(samples)
         sequences = [list(itertools.islice(remaining, len(members))) for members in step.sequences]
         # A rank with nothing real keeps its first filler's labels, because a loss over no tokens is NaN.
-        for filler in sequences[max(1, step.real_sequences) :]:
-            for sample in filler:
-                sample.segment.labels[:] = IGNORE
+        labelled = max(1, step.real_sequences)
+        if not self._recipe.task.fills_last_step:
+            del sequences[labelled:]
+        for filler in itertools.chain(*sequences[labelled:]):
+            for segment in filler.sides:
+                segment.labels[:] = IGNORE
         encoded = self._encoded(sequences, step.real_sequences, step.num_tokens, step.loss_weight)
         if step.needs_dummy:
             self._add_dummy(encoded)
@@ -62,10 +66,10 @@ class Collation:
 
     def of_samples(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """Without a plan, and so padded to this rank's own longest."""
-        segments = [sample.segment for sample in samples]
+        segments = [segment for sample in samples for segment in sample.sides]
         supervised = sum(self._recipe.task.count_supervised(segment.labels) for segment in segments)
         encoded = self._encoded([[sample] for sample in samples], len(samples), supervised, loss_weight=1.0)
-        lengths = np.array([[len(segment.ids) for segment in segments]])
+        lengths = np.array([_lengths(encoded)])
         length = int(lengths.max())
         if self._adds_dummies and not any(encoded.images):
             self._add_dummy(encoded)
@@ -75,21 +79,28 @@ class Collation:
     def _encoded(
         self, sequences: list[list[Sample]], real: int, num_tokens: int, loss_weight: float
     ) -> Encoded:
+        segments = [[sample.segment for sample in sequence] for sequence in sequences]
+        if self._recipe.task.answers > 1:
+            segments += [
+                [sample.rejected for sample in sequence if sample.rejected] for sequence in sequences
+            ]
         return Encoded(
             sample_ids=[sample.sample_id for sequence in sequences[:real] for sample in sequence],
             num_tokens=num_tokens,
             loss_weight=loss_weight,
             images=[[image for sample in sequence for image in sample.images] for sequence in sequences],
-            segments=[[sample.segment for sample in sequence] for sequence in sequences],
+            copies=self._recipe.task.answers,
+            segments=segments,
             prompts=[sequence[0].prompt for sequence in sequences],
         )
 
     def _add_dummy(self, encoded: Encoded) -> None:
-        lengths = [sum(len(segment.ids) for segment in sequence) for sequence in encoded.segments]
+        lengths = _lengths(encoded)
         shortest = lengths.index(min(lengths))
         height, width = self._recipe.vision.smallest_picture
         geometry = self._recipe.geometry(height, width)
-        encoded.segments[shortest].append(self._recipe.dummy())
+        for row in encoded.segments[shortest :: len(lengths)]:
+            row.append(self._recipe.dummy())
         encoded.images[shortest].append(
             EncodedImage(_blank_png(height, width), height, width, 1, geometry, NO_SAMPLE)
         )
@@ -104,6 +115,12 @@ class Collation:
             for key, value in arrays.items()
         }
         return {**tensors, ENCODED: encoded}
+
+
+def _lengths(encoded: Encoded) -> list[int]:
+    """Of each sequence's longest row."""
+    rows, count = [sum(len(segment.ids) for segment in row) for row in encoded.segments], len(encoded.images)
+    return [max(rows[number::count]) for number in range(count)]
 
 
 @functools.cache

@@ -61,7 +61,9 @@ class _BackendStage(Stage):
         return self._engine.backend
 
     def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
-        return self._engine.start(encoded.images, dtype) if any(encoded.images) else ({}, [])
+        if not any(encoded.images):
+            return {}, []
+        return self._engine.start(encoded.images, dtype, copies=encoded.copies)
 
     def close(self) -> None:
         self._engine.close()
@@ -98,7 +100,8 @@ class _FinishingStage(Stage):
         decoded = iter(self._decoder.decode([image for images in encoded.images for image in images]))
         pictures = [[next(decoded) for _ in images] for images in encoded.images]
         geometries = [[image.geometry for image in images] for images in encoded.images]
-        return self._threads.stream.upload_tensors(Batch(self._finish(pictures, geometries)).to(dtype))
+        finished = self._finish(pictures * encoded.copies, geometries * encoded.copies)
+        return self._threads.stream.upload_tensors(Batch(finished).to(dtype))
 
 
 class _TextStage(Stage):

@@ -90,6 +90,8 @@ class Plan:
         if is_gap.any():
             cheapest = np.lexsort((costs.length, costs.cells))[0]
             assignment[is_gap] = cheapest
+            if self.counts_sequences:  # a rank repeats its own first, and so can do without the filler
+                assignment = np.where(is_gap, assignment[:, :1], assignment)
 
         length, needs_dummy = int(costs.length.max()), False
         if self.dummy_length is not None:

@@ -1,5 +1,6 @@
 """Composes the built-in recipe for a model, at build time."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,16 +11,20 @@ from gpucache.recipes.byte_tokenizer import ByteTokenizer
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.composed import BuildRecipe, TrainingRecipe, needs_lengths
 from gpucache.recipes.encoders.bytes import BytesEncoder
+from gpucache.recipes.encoders.pairs import PairEncoder
 from gpucache.recipes.encoders.protocol import Encoder
 from gpucache.recipes.encoders.seq2seq import Seq2SeqEncoder
 from gpucache.recipes.encoders.stock import StockEncoder
 from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.recipes.encoders.text import TextEncoder
+from gpucache.recipes.encoders.turns import ONLY_THE_CHOSEN
 from gpucache.recipes.encoders.visualglm import VisualGlmEncoder
 from gpucache.recipes.learning.learn import learned_parts
 from gpucache.recipes.learning.trial import difference_in_trial
 from gpucache.recipes.processors import class_names, has_images, pad_id_of, tokenizer_of
 from gpucache.recipes.registry import FAMILIES, LEARNED, SLOW
+from gpucache.recipes.settings import from_settings, settings_of
+from gpucache.recipes.tasks.preference import Preference
 from gpucache.recipes.tasks.pretraining import Pretraining
 from gpucache.recipes.tasks.protocol import Task
 from gpucache.recipes.tasks.seq2seq import Seq2Seq
@@ -37,7 +42,7 @@ logger = logging.getLogger("gpucache")
 
 def default_recipe(processor: Any, config: Mapping[str, Any], schema: str) -> str:
     """The model decides where it can do only one thing, and the data where it can do several."""
-    if has_images(processor):
+    if has_images(processor) or schema == "preference":
         return "chat"
     if schema == "text":
         return "text"
@@ -73,6 +78,16 @@ def compose(name: str, encoder: Encoder, vision: Vision, task: Task) -> BuildRec
     return BuildRecipe(
         encoder, TrainingRecipe(name=name, vision=vision, task=task, encoder_settings=encoder.settings())
     )
+
+
+def for_pairs(recipe: BuildRecipe) -> BuildRecipe:
+    """From the recipe `chat`."""
+    training = recipe.training
+    training.require_lengths("A cache of preference pairs", remedy=ONLY_THE_CHOSEN)
+    if training.encoder_settings["train_on"] == "all":
+        raise OptionError("train_on='all' does not apply to preference pairs, of which only answers count.")
+    task = from_settings(Preference, {**settings_of(training.task), "pairs": True})
+    return BuildRecipe(PairEncoder(recipe.encoder), dataclasses.replace(training, task=task), recipe)
 
 
 def _chat(

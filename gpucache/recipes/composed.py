@@ -20,6 +20,7 @@ from gpucache.store.index import IndexView
 from gpucache.store.settings import Settings, stored_settings
 
 REMEMBERED_SIZES = 1 << 14
+_LEAVE_IT_OUT = "Leave the option out"
 
 Limits = Mapping[str, int | None]
 
@@ -112,9 +113,9 @@ class TrainingRecipe:
             raise OptionError(f"pack=True is not safe with the recipe {self.name}. Use group_by_length=True.")
         return packing
 
-    def require_lengths(self, option: str) -> None:
+    def require_lengths(self, option: str, remedy: str = _LEAVE_IT_OUT) -> None:
         if not self.vision.knows_lengths:
-            raise needs_lengths(option)
+            raise needs_lengths(option, remedy)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the remembered geometries, which cannot be pickled."""
@@ -125,6 +126,7 @@ class TrainingRecipe:
 class BuildRecipe:
     encoder: Encoder
     training: TrainingRecipe
+    of_each_answer: "BuildRecipe | None" = None  # of a pair, which the self-check takes one at a time
 
 
 def checked_limits(limits: Limits, allowed: tuple[str, ...], recipe: str) -> dict[str, Any]:
@@ -138,10 +140,10 @@ def checked_limits(limits: Limits, allowed: tuple[str, ...], recipe: str) -> dic
     return {name: int(value) for name, value in given.items()}
 
 
-def needs_lengths(option: str) -> OptionError:
+def needs_lengths(option: str, remedy: str = _LEAVE_IT_OUT) -> OptionError:
     return OptionError(
         f"{option} needs each sample's length in advance, and this cache is on the slow path: the stock "
-        "processor decides at load time. Leave the option out."
+        f"processor decides at load time. {remedy}."
     )
 
 

@@ -92,4 +92,5 @@ def _setting_differences(manifest: Manifest, recipe: TrainingRecipe, processor: 
     given = {name: ours[name] if name in overruled else value for name, value in theirs.settings().items()}
     # A stop that the cache lacks is no fault of the processor's. A rerun of the build finds it.
     given["added_stop"] = ours.get("added_stop")
+    given["pairs"] = ours.get("pairs")  # which follows from the rows
     return differences(ours, given, built.defaults())

@@ -10,6 +10,7 @@ from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.settings import from_settings
 from gpucache.recipes.tasks.llamafactory import FactoryPretraining
+from gpucache.recipes.tasks.preference import Preference
 from gpucache.recipes.tasks.pretraining import Pretraining
 from gpucache.recipes.tasks.protocol import Task
 from gpucache.recipes.tasks.seq2seq import Seq2Seq
@@ -93,7 +94,7 @@ def restore_recipe(manifest: Manifest, users: Recipe | None = None) -> TrainingR
         return TrainingRecipe(
             name=name,
             vision=kind.vision(settings),
-            task=from_settings(kind.task, settings),
+            task=from_settings(Preference if settings.get("pairs") else kind.task, settings),
             encoder_settings={key: settings[key] for key in kind.encoder_settings if key in settings},
         )
     except (TypeError, KeyError) as error:

@@ -24,6 +24,7 @@ _GOOD = frozenset({"label", "kto_tag", "desirable", "is_desirable", "correct", "
 _WEIGHTS = frozenset({"weight", "loss_weight", "sample_weight", "loss_scale"})
 _CHOSEN = re.compile(r"(\w+_)?chosen(_(response|answer|completion|output|messages))?")
 _REJECTED = re.compile(r"(\w+_)?rejected(_(response|answer|completion|output|messages))?")
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")
 _IMAGE_ID = re.compile(r"(image|img)_?(ids?|names?)")
 _IMAGE_HINT = re.compile("im(g|age)|photo|pic|file|path|frame|screenshot|figure")
 _NUMBER_TYPES = (int, float, JsonNumber)
@@ -52,12 +53,22 @@ def require_one_good_answer(unread: Unread, row: Mapping[Any, Any], layout: Layo
                 f"{key!r} is {value}; remove the row, or pass {_ignoring(key)} if that means something else"
             )
             raise RowError("answer marked undesirable", detail)
-        if _REJECTED.fullmatch(name) and _is_an_answer(value):
+        is_the_response = key in layout.candidates.get("response", ())  # which may yet follow the messages
+        if _REJECTED.fullmatch(name) and _is_an_answer(value) and not (is_number(value) or is_the_response):
             _stop_for_preference(key, row, layout)
 
 
+def is_chosen_key(key: Any) -> bool:
+    return _CHOSEN.fullmatch(normalise(key)) is not None
+
+
+def is_number(value: Any) -> bool:
+    """Such as a score, also where a table has it as text."""
+    return isinstance(value, str | int | float) and _NUMBER.fullmatch(str(value)) is not None
+
+
 def names_an_answer_of_a_pair(key: Any) -> bool:
-    return bool(_CHOSEN.fullmatch(normalise(key)) or _REJECTED.fullmatch(normalise(key)))
+    return is_chosen_key(key) or _REJECTED.fullmatch(normalise(key)) is not None
 
 
 def require_no_lost_answer(unread: Unread, turns: Sequence[Turn]) -> None:
@@ -202,20 +213,27 @@ def _is_an_answer(value: Any) -> bool:
 
 
 def _stop_for_preference(rejected: Any, row: Mapping[Any, Any], layout: Layout) -> None:
-    chosen = next((key for key in row if _CHOSEN.fullmatch(normalise(key))), None)
+    """For a pair that has not been read as one."""
+    chosen = next(filter(is_chosen_key, row), None)
     if chosen is None and normalise(rejected) == "rejected":  # as for a reason why something was turned down
         return
-    remedy = _ignoring(rejected)
-    if chosen is not None and chosen not in layout.read.values():
-        is_whole = len(as_messages(row[chosen]) or ()) > 1
-        remedy = f"{_mapping('messages' if is_whole else 'response', chosen)} {remedy}"
-    has_prompt = "messages" in layout.candidates or "prompt" in layout.candidates
-    if chosen is not None and not has_prompt and not as_messages(row[chosen]):
-        remedy = f"it as `messages`, with its turns apart, and without {rejected!r}"
     names = " and ".join(repr(key) for key in (chosen, rejected) if key is not None)
+    has_prompt = "messages" in layout.candidates or "prompt" in layout.candidates or layout.prompt_format
+    if chosen is not None and not has_prompt and not as_messages(row[chosen]):
+        raise DataError(
+            f"it is a preference pair ({names}) without a prompt of its own. Put that in a column "
+            "`prompt`, or write each side as a list of messages."
+        )
+    as_pairs, alone = _mapping("rejected", rejected), _ignoring(rejected)
+    if chosen in layout.read.values() or chosen in layout.candidates.get("response", ()):
+        as_pairs = "no option that names an answer"
+    elif chosen is not None:
+        as_pairs = f"{_mapping('chosen', chosen)} {as_pairs}"
+        is_whole = len(as_messages(row[chosen]) or ()) > 1
+        alone = f"{_mapping('messages' if is_whole else 'response', chosen)} {alone}"
     raise DataError(
-        f"it is a preference pair ({names}), and pairs cannot be cached. To fine-tune on the chosen answers "
-        f"alone, pass {remedy}."
+        f"it is a preference pair ({names}). To cache pairs, pass {as_pairs}. To fine-tune on the chosen "
+        f"answers alone, pass {alone}."
     )
 
 

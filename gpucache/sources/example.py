@@ -41,12 +41,31 @@ class Turn(NamedTuple):
         return next((self.fields[key] for key in REASONING_KEYS if key in self.fields), "")
 
 
+class Rejected(NamedTuple):
+    """The worse answer of a preference pair. The example's own turns end in the chosen one."""
+
+    prompt_turns: int  # so many of the example's come before it
+    turns: tuple[Turn, ...]
+
+
 class Example(NamedTuple):
     turns: tuple[Turn, ...]
     images: tuple[ImageRef, ...] = ()
     schema: str = "messages"
     variables: Fields = _NO_FIELDS  # the row's own for the chat template, `tools` among them
     unanswered: bool = False  # its turns are only a prompt, for generation
+    rejected: Rejected | None = None
+
+    @property
+    def all_turns(self) -> tuple[Turn, ...]:
+        return self.turns if self.rejected is None else self.turns + self.rejected.turns
+
+    def sides(self) -> tuple["Example", ...]:
+        """With one answer each: a pair's chosen and its rejected, or else itself."""
+        if self.rejected is None:
+            return (self,)
+        chosen = self._replace(rejected=None)
+        return chosen, chosen._replace(turns=self.turns[: self.rejected.prompt_turns] + self.rejected.turns)
 
     def details(self, *, with_any_field: bool = False) -> str:
         """What it means beyond its roles, parts and images, as JSON. Empty for a plain example.
@@ -57,7 +76,15 @@ class Example(NamedTuple):
         for number, turn in enumerate(self.turns):
             if turn.exempt or (turn.fields and (with_any_field or not _LEARNED_KEYS.isdisjoint(turn.fields))):
                 of_turns[number] = {"exempt": turn.exempt, "fields": turn.fields}
-        rare = {"unanswered": True} if self.unanswered else {}
+        rare: dict[str, Any] = {"unanswered": True} if self.unanswered else {}
+        if self.rejected is not None:
+            rare["rejected"] = {
+                "prompt_turns": self.rejected.prompt_turns,
+                "turns": [
+                    {"role": turn.role, "parts": turn.parts, "exempt": turn.exempt, "fields": turn.fields}
+                    for turn in self.rejected.turns
+                ],
+            }
         if not (of_turns or self.variables or rare):
             return ""
         return json.dumps({"turns": of_turns, "variables": self.variables, **rare})
@@ -70,6 +97,12 @@ def with_details(example: Example, details: str) -> Example:
     turns = list(example.turns)
     for number, of_turn in stored["turns"].items():
         turns[int(number)] = turns[int(number)]._replace(exempt=of_turn["exempt"], fields=of_turn["fields"])
+    if rejected := stored.get("rejected"):
+        answer = [
+            Turn(turn["role"], tuple(turn["parts"]), turn["exempt"], turn["fields"])
+            for turn in rejected["turns"]
+        ]
+        example = example._replace(rejected=Rejected(rejected["prompt_turns"], tuple(answer)))
     return example._replace(
         turns=tuple(turns), variables=stored["variables"], unanswered=stored.get("unanswered", False)
     )

@@ -16,6 +16,8 @@ FIELDS = {
     "prompt": ("prompt", "instruction", "question", "query"),
     "response": ("response", "output", "answer", "completion", "label"),
     "answers": ("answers",),
+    "chosen": ("chosen", "chosen_response", "chosen_messages"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages"),
     "input": ("input",),
     "context": ("context", "passage", "article"),
     "system": ("system", "system_prompt"),
@@ -78,7 +80,8 @@ def looks_like_row(row: object, options: ReadOptions) -> bool:
     named = set().union(*_composed(options.naming).values())
     if named and named.isdisjoint(map(normalise, row)):
         return False
-    return _layout(tuple(row), options.naming).schema is not None
+    layout = _layout(tuple(row), options.naming)
+    return layout.schema is not None or {"chosen", "rejected"} <= layout.candidates.keys()
 
 
 def is_field(key: str, options: ReadOptions) -> bool:

@@ -9,7 +9,8 @@ from gpucache.errors import DataError, RowError
 from gpucache.sources.example import Example
 from gpucache.sources.keys import FIELDS
 from gpucache.sources.names import normalise
-from gpucache.sources.schemas import NO_SCHEMA, Reading, read_row
+from gpucache.sources.preferences import read_row
+from gpucache.sources.schemas import NO_SCHEMA, Reading
 from gpucache.sources.source import ReadOptions, Source
 
 Converter = Callable[[Mapping[str, Any], Source], Reading]

@@ -9,7 +9,7 @@ from gpucache.sources import evidence
 from gpucache.sources.example import Example, Turn
 from gpucache.sources.formats import as_lines, compose
 from gpucache.sources.image_values import as_images
-from gpucache.sources.keys import PROMPT_FIELDS, Layout, layout_of
+from gpucache.sources.keys import PROMPT_FIELDS, Layout
 from gpucache.sources.markers import Images, place_images, resolve_markers
 from gpucache.sources.messages import MessageReader, as_messages
 from gpucache.sources.names import normalise
@@ -31,9 +31,10 @@ class Reading(NamedTuple):
     unread: list[Any]  # the names of those among them that no field has taken
 
 
-def read_row(row: Mapping[Any, Any], options: ReadOptions, notes: Counter[str]) -> Reading:
+def read_as_laid_out(
+    row: Mapping[Any, Any], layout: Layout, options: ReadOptions, notes: Counter[str]
+) -> Reading:
     """Raises RowError to reject the row, and DataError if the file is being misread."""
-    layout = layout_of(row, options)
     example = plain_example(row, layout, options)
     if example is None:
         return _RowReader(row, layout, options, notes).read()

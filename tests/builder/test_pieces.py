@@ -143,8 +143,8 @@ def test_a_large_file_that_cannot_be_divided_is_read_in_its_turn(tmp_path, monke
 
 @pytest.mark.parametrize("container", ["jsonl", "parquet"])
 def test_a_row_that_stops_the_build_is_named_by_its_number_in_the_file(tmp_path, container):
-    rows = [{**row, "chosen": None, "rejected": None} for row in pairs(300)]
-    rows[280] = {**rows[280], "response": None, "chosen": "yes", "rejected": "no"}
+    rows = [{**row, "a_chosen": None, "a_rejected": None} for row in pairs(300)]
+    rows[280] = {**rows[280], "response": None, "a_chosen": "yes", "a_rejected": "no"}
     path = write_jsonl(tmp_path / f"a.{container}", rows)
     if container == "parquet":
         pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=50)

@@ -63,22 +63,14 @@ STOPS = {
         {**QA, "options": ["<image 1>", "<image 2>"], "image_1": "a.jpg", "image_2": "b.jpg"},
         ["user: Which?\nA. <a.jpg>B. <b.jpg>|assistant: ⟦B⟧", "user: <a.jpg><b.jpg>Which?|assistant: ⟦B⟧"],
     ),
-    "a pair and nothing else": ({"chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, [CHOSEN]),
     "options and numbered images": (
         {"question": "In <image 1>?", "options": "['cat', 'boat']", "image_1": "a.jpg", "answer": "B"},
         ["user: In <a.jpg>?\nA. cat\nB. boat|assistant: ⟦B⟧", "user: In <a.jpg>?|assistant: ⟦B⟧"],
     ),
-    "a pair of texts": ({"prompt": "Which?", "chosen": "Good.", "rejected": "Bad."}, [CHOSEN]),
-    "a pair of messages": ({"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]}, [CHOSEN]),
-    "a pair of conversations": (
-        {"prompt": "Which?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
-        [CHOSEN],
+    "a pair under other names": (
+        {"prompt": "Which?", "text_chosen": "Good.", "text_rejected": "Bad."},
+        [f"{CHOSEN} over {CHOSEN.replace('Good', 'Bad')}", CHOSEN],
     ),
-    "a pair beside its context": (
-        {"conversations": [ASK, BAD, ASK], "chosen": GOOD, "rejected": BAD},
-        ["user: Which?|assistant: Bad.|" + CHOSEN],
-    ),
-    "a rejected response": ({"messages": [ASK, GOOD], "rejected_response": "Bad."}, [CHOSEN]),
     "a list as the answer": (
         {"prompt": "Which?", "output": ["B", "C"]},
         [BLIND, "user: Which?|assistant: ⟦B\nC⟧"],

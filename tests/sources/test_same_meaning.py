@@ -14,7 +14,7 @@ from pyarrow import feather
 from gpucache import DataError
 from gpucache.errors import RowError
 from gpucache.sources import schemas
-from gpucache.sources.schemas import read_row
+from gpucache.sources.preferences import read_row
 from gpucache.sources.source import ReadOptions
 from tests.sources.test_containers import write_tar
 from tests.sources.test_layouts import LAYOUTS

@@ -5,7 +5,7 @@ import pytest
 
 from gpucache.errors import DataError, RowError
 from gpucache.recipes.plain_example import as_plain
-from gpucache.sources.schemas import read_row
+from gpucache.sources.preferences import read_row
 from gpucache.sources.source import ReadOptions
 from tests.support.data import build, contents, encoded, picture, rejections
 

@@ -3,8 +3,9 @@
 import re
 import shlex
 
+from gpucache import CachedDataset
 from gpucache.cli import main
-from tests.support.data import contents, encoded, picture
+from tests.support.data import encoded, picture
 
 PICTURES = {name: encoded(picture(seed=seed)) for seed, name in enumerate(["a.jpg", "b.jpg"])}
 _BOS, _EOS, _VISION_START = 257, 258, 260
@@ -24,22 +25,31 @@ def chat(*texts, **columns):
 
 def samples(cache):
     """Of `--model bytes --recipe chat`, as in "user: <a.jpg>What?|assistant: ⟦A boat.⟧"."""
-    names = {content: name for name, content in PICTURES.items()}
     described = []
-    for ids, labels, images in contents(cache):
-        pictures, text = iter(images), b""
-        for token, label, before in zip(ids, labels, [-100, *labels], strict=False):
-            text += "⟦".encode() * (label != -100 and before == -100)
-            if token == _VISION_START:
-                text += f"<{names[next(pictures)]}>".encode()
-            elif token == _EOS:
-                text += "⟧".encode() * (label != -100)
-            elif token == _BOS:
-                text += b"|"
-            elif token < 256:
-                text += bytes([token])
-        described.append(re.sub(r"\|(\w+)\n", r"|\1: ", text.decode()).removeprefix("|"))
+    for item in CachedDataset(cache):
+        images = [bytes(image.data) for image in item["images"]]
+        sides = [""] if "input_ids" in item else ["chosen_", "rejected_"]
+        texts = [
+            _text(item[f"{side}input_ids"].tolist(), item[f"{side}labels"].tolist(), images) for side in sides
+        ]
+        described.append(" over ".join(texts))
     return described
+
+
+def _text(ids, labels, images):
+    names = {content: name for name, content in PICTURES.items()}
+    pictures, text = iter(images), b""
+    for token, label, before in zip(ids, labels, [-100, *labels], strict=False):
+        text += "⟦".encode() * (label != -100 and before == -100)
+        if token == _VISION_START:
+            text += f"<{names[next(pictures)]}>".encode()
+        elif token == _EOS:
+            text += "⟧".encode() * (label != -100)
+        elif token == _BOS:
+            text += b"|"
+        elif token < 256:
+            text += bytes([token])
+    return re.sub(r"\|(\w+)\n", r"|\1: ", text.decode()).removeprefix("|")
 
 
 def command(data, *options):

@@ -31,6 +31,16 @@ def conversations(folder, count, seed, sizes=ODD_SIZES):
     return rows
 
 
+def preference_pairs(folder, count, seed, sizes):
+    """In TRL's layout."""
+    rng, pairs = random.Random(seed), []
+    for row in conversations(folder, count, seed, sizes):
+        *prompt, chosen = row["messages"]
+        rejected = {"role": "assistant", "content": [{"type": "text", "text": "so " + sentence(rng, 20)}]}
+        pairs.append({"prompt": prompt, "chosen": [chosen], "rejected": [rejected], "images": row["images"]})
+    return pairs
+
+
 def stock_batch(processor, rows, folder, multiple=8):
     pictures = [
         [ImageOps.exif_transpose(Image.open(folder / name)) for name in row["images"]] for row in rows

@@ -31,7 +31,7 @@ class Oddities:
             notes[BOXES_NOTE] += 1
         if self._control is None:
             return
-        text = "\n".join(turn.text + turn.reasoning for turn in example.turns)
+        text = "\n".join(turn.text + turn.reasoning for turn in example.all_turns)
         for token in sorted(set(self._control.findall(text))):
             notes[f"rows have the control token {token} typed in the text, where it acts as that token"] += 1
 

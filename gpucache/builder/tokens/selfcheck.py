@@ -20,6 +20,7 @@ from gpucache.builder.read.media import ImageFile
 from gpucache.builder.tokens.comparison import Case, difference_from_stock
 from gpucache.builder.tokens.write import encode
 from gpucache.errors import DataError, ModelError, RowError
+from gpucache.recipes.composed import BuildRecipe
 from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.sources.example import Example, Turn
 from gpucache.sources.storage import Storage
@@ -38,24 +39,26 @@ def self_check(job: Job, chunk: Chunk, wanted: Checks) -> Checks:
     passed = wanted & Checks.BASICS
     if passed:
         _require_an_encodable_row(job, chunk)
-    template = job.recipe.encoder.template()
+    recipe = job.recipe.of_each_answer or job.recipe
+    template = recipe.encoder.template()
     if template is None or not wanted:
         return wanted
     for case in _chosen_rows(job, chunk, template, wanted):
-        _compare(job, case, template)
+        for side in case.example.sides():
+            _compare(recipe, case._replace(example=side), template)
         passed |= details_to_check(case.example)
     if Checks.BASICS in wanted:
         for case in _probes(job):
-            _compare(job, case, template)
+            _compare(recipe, case, template)
     return passed
 
 
-def _compare(job: Job, case: Case, template: TemplateEncoder) -> None:
-    records = encode(job.recipe, case.example, Counter())
+def _compare(recipe: BuildRecipe, case: Case, template: TemplateEncoder) -> None:
+    records = encode(recipe, case.example, Counter())
     if isinstance(records, RowError):
         return
     ((tokens, _, _),) = records
-    if difference := difference_from_stock(job.recipe.training, template, case, tokens):
+    if difference := difference_from_stock(recipe.training, template, case, tokens):
         raise ModelError(
             f"{case.where}: gpucache and {type(template.processor).__name__} of transformers "
             f"{transformers_release()} disagree: {difference}. Nothing was built. Upgrade gpucache, "
@@ -79,7 +82,7 @@ def _chosen_rows(job: Job, chunk: Chunk, template: TemplateEncoder, wanted: Chec
             continue
         shapes.add(shape)
         wanted = wanted.without(details)
-        original = json.loads(row.original) if row.original else {}
+        original = json.loads(row.original) if row.original and not example.rejected else {}
         yield Case(f"{source}, row {number}", example, images, _ROW_TOLERANCE, original)
 
 

@@ -11,7 +11,7 @@ from gpucache.builder.read.chunks import Chunk
 from gpucache.builder.tokens.oddities import Oddities
 from gpucache.errors import RowError
 from gpucache.recipes.composed import BuildRecipe
-from gpucache.recipes.encoders.turns import require_bearable_length, require_plain
+from gpucache.recipes.encoders.turns import require_bearable_length, require_pair_or_not, require_plain
 from gpucache.recipes.tasks.protocol import Turns
 from gpucache.recipes.tokens import Tokens
 from gpucache.sources.example import Example
@@ -76,6 +76,7 @@ def encode(recipe: BuildRecipe, example: Example | RowError, notes: Counter[str]
     if isinstance(example, RowError):
         return example
     try:
+        require_pair_or_not(example, wants_pair=recipe.encoder.takes_pairs)
         if not recipe.encoder.takes_details:
             require_plain(example, notes)
         if not recipe.encoder.takes_any_length:

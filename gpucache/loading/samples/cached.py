@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from gpucache.recipes.tasks.cut import Sizes
 from gpucache.recipes.tokens import Tokens
 from gpucache.store.cache import Cache
 from gpucache.store.index import IndexView
-from gpucache.store.records import RecordText, record_columns, record_ids, record_text
+from gpucache.store.records import RecordText, TokenIds, record_columns, record_ids, record_text
 
 _SIZES_SAMPLED = 512
 _USUAL_PERCENT = 95
@@ -131,16 +132,21 @@ class CachedSamples(SampleSource):
 
     def _read_tokens(self, view: IndexView) -> list[Tokens]:
         records = self.cache.records.read(view.samples)
-        slot_counts, span_counts = view.samples["slots"].tolist(), view.samples["spans"].tolist()
-        slots = iter(view.slots["position"].tolist())
-        spans = zip(view.spans["start"].tolist(), view.spans["end"].tolist(), strict=True)
-        needs_prompt = not self.recipe.vision.knows_lengths
+        stored = tokens_of(view, map(record_ids, records))
+        if self.recipe.vision.knows_lengths:
+            return stored
         return [
-            Tokens(
-                ids=record_ids(record),
-                spans=list(itertools.islice(spans, span_count)),
-                slots=list(itertools.islice(slots, slot_count)),
-                prompt=record_text(record).prompt if needs_prompt else None,
-            )
-            for record, slot_count, span_count in zip(records, slot_counts, span_counts, strict=True)
+            tokens._replace(prompt=record_text(record).prompt)
+            for tokens, record in zip(stored, records, strict=True)
         ]
+
+
+def tokens_of(view: IndexView, all_ids: Iterable[TokenIds]) -> list[Tokens]:
+    """Each sample's IDs, with its spans and slots from the index."""
+    slot_counts, span_counts = view.samples["slots"].tolist(), view.samples["spans"].tolist()
+    slots = iter(view.slots["position"].tolist())
+    spans = zip(view.spans["start"].tolist(), view.spans["end"].tolist(), strict=True)
+    return [
+        Tokens(ids, list(itertools.islice(spans, span_count)), list(itertools.islice(slots, slot_count)))
+        for ids, slot_count, span_count in zip(all_ids, slot_counts, span_counts, strict=True)
+    ]

@@ -23,6 +23,11 @@ class Sample(NamedTuple):
     segment: Segment
     images: list[EncodedImage]
     prompt: str | None = None  # for a processor that runs at load time
+    rejected: Segment | None = None  # of a pair, whose `segment` is then the chosen side
+
+    @property
+    def sides(self) -> tuple[Segment, ...]:
+        return (self.segment,) if self.rejected is None else (self.segment, self.rejected)
 
 
 Read = Callable[[], list[Sample]]

@@ -33,6 +33,7 @@ class Encoder(Protocol):
     version: int = FIRST_ENCODER_VERSION
     uses_template: bool = False  # whether another chat template makes a cache stale
     takes_details: bool = False  # tools, calls, reasoning and exempt turns. If not, it never gets them
+    takes_pairs: bool = False  # and then nothing else
     takes_any_length: bool = False  # if not, it never gets a text that a tokenizer needs gigabytes for
     stays_text: tuple[str, ...] = ()  # special tokens that it spells out where a row has them
 

@@ -13,6 +13,7 @@ TrainOn = Literal["assistant", "last", "all"]
 
 MOST_CHARACTERS = 8_000_000  # a fast tokenizer needs up to 200 bytes of memory for each
 ADDED_STOP_NOTE = "answers were given the stop token {}, because the template or the tokenizer writes none"
+ONLY_THE_CHOSEN = "To fine-tune on the chosen answers alone, pass --columns response=chosen --ignore rejected"
 
 
 def supervised_turns(example: Example, train_on: TrainOn) -> list[int]:
@@ -36,9 +37,18 @@ def require_plain(example: Example, notes: Counter[str]) -> None:
             notes["turns whose reasoning this recipe leaves out; --recipe chat takes it"] += 1
 
 
+def require_pair_or_not(example: Example, *, wants_pair: bool) -> None:
+    if wants_pair and example.rejected is None:
+        detail = "the cache is of pairs, and this row has no rejected answer; build such rows apart"
+        raise RowError("not a pair", detail)
+    if example.rejected is not None and not wants_pair:
+        detail = "the cache is not of pairs; build them apart, with --recipe chat"
+        raise RowError("preference pair", detail)
+
+
 def require_bearable_length(example: Example) -> None:
     characters = 0
-    for turn in example.turns:
+    for turn in example.all_turns:
         characters += len(turn.text)
     if characters > MOST_CHARACTERS:
         detail = (

@@ -32,9 +32,15 @@ class Task(Protocol):
     reads: ClassVar[str] = "records"  # the sample source that it needs, by its name in `opening.py`
     generates: ClassVar[bool] = False  # its batches are for `generate`, and have no loss
     counts_sequences: ClassVar[bool] = False  # ranks are weighted by their sequences, not by their tokens
+    answers: ClassVar[int] = 1  # a sample is a row of the batch for each, with the same images
     spoiled_by_limit: ClassVar[str] = "would cut them inside an image or before their answer"
     has_separate_target: ClassVar[bool] = False  # its labels are a sequence of their own
     pads_to_longest: ClassVar[bool] = True  # False if every batch has the same width
+
+    @property
+    def fills_last_step(self) -> bool:
+        """False if a rank is to have only its real samples in an uneven step, or else one filler."""
+        return True
 
     def for_model(self, config: Mapping[str, Any]) -> "Task":
         """With what it needs of the model's configuration, whenever that becomes known."""
