@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from transformers import Seq2SeqTrainer, Trainer
 from gpucache._versions import require_transformers
 from gpucache.decode.devices import warn_of_an_unused_gpu
 from gpucache.errors import OptionError
+from gpucache.integrations._feed import Feed
 from gpucache.integrations._generation import generate, with_references
 from gpucache.integrations._patching import replaced
 from gpucache.integrations.accelerate import gather_for_metrics
@@ -42,40 +42,6 @@ else:
     _Base = object
 
 
-class _Feed:
-    """The loader's epochs as one stream, cut into passes of equal length.
-
-    Trainer assumes that every epoch has as many steps, and with packing they differ by a few. Here what one
-    pass leaves over opens the next, where Trainer alone would drop it.
-    """
-
-    def __init__(self, loader: GpuCachedLoader) -> None:
-        self.loader = loader
-        self.dataset = loader.dataset
-        self.positioned = False
-        self._steps = len(loader)
-        self._skipped = 0
-        self._stream = itertools.chain.from_iterable(itertools.repeat(loader))
-
-    def __len__(self) -> int:
-        return self._steps
-
-    def __iter__(self) -> Iterator[Batch]:
-        steps = self._steps - self._skipped
-        self._skipped = 0
-        self.positioned = True
-        return itertools.islice(self._stream, steps)
-
-    def set_epoch(self, epoch: int) -> None:
-        if not self.positioned:
-            self.loader.set_epoch(epoch)
-
-    def after(self, batches: int) -> "_Feed":
-        """The saved state has already moved the loader, so this only shortens the pass."""
-        self._skipped = batches
-        return self
-
-
 class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
     """Put it before a Trainer subclass, as in `class Mine(CachedTrainerMixin, Seq2SeqTrainer)`.
 
@@ -96,7 +62,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 "data_collator would be ignored, because the cache's recipe collates. Leave it out."
             )
         super().__init__(*arguments, **options)
-        self._feed: _Feed | None = None
+        self._feed: Feed | None = None
         self._checkpoint: str | None = None
         self._loss_weight: float | None = None
         self._evaluated: torch.Tensor | None = None  # the summed loss and the tokens, while evaluating
@@ -120,7 +86,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             drop_last=self.args.dataloader_drop_last,
             **{**self._sampling(), **order},
         )
-        feed = _Feed(loader)
+        feed = Feed(loader)
         if self._checkpoint is not None and not self.args.ignore_data_skip:
             if (saved := Path(self._checkpoint, _STATE_FILE)).exists():
                 loader.load_state_dict(json.loads(saved.read_text()))
@@ -197,11 +163,11 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         with contextlib.ExitStack() as stack:
             stack.callback(self._close_feed)
             if not hasattr(Trainer, "get_resumed_dataloader"):  # older versions have no hook
-                stack.enter_context(replaced(transformers.trainer, "skip_first_batches", _Feed.after))
+                stack.enter_context(replaced(transformers.trainer, "skip_first_batches", Feed.after))
             return super()._inner_training_loop(*arguments, **options)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Feed):
+        if isinstance(dataloader, Feed):
             return dataloader.after(num_batches)
         return super().get_resumed_dataloader(dataloader, num_batches)
 

@@ -9,15 +9,13 @@ import torch
 from trl import SFTConfig, SFTTrainer
 
 from gpucache.errors import OptionError
-from gpucache.integrations import _sft_options
 from gpucache.integrations._patching import replaced
 from gpucache.integrations.transformers import CachedTrainerMixin
+from gpucache.integrations.trl.options import limited, limited_evaluation, require_honoured
 from gpucache.loading.accepted import as_dataset, is_cached
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.loader import GpuCachedLoader
 from gpucache.recipes.processors import has_images
-
-__all__ = ["CachedSFTTrainer"]
 
 # What TRL is told while it sets itself up, because the cache and the loader do these things.
 _DONE_ELSEWHERE = {
@@ -52,8 +50,8 @@ class CachedSFTTrainer(CachedTrainerMixin, SFTTrainer):  # type: ignore[misc]
             )
         args, train_dataset = _as_sft_config(args), as_dataset(train_dataset)
         recipe = train_dataset.source.about.recipe
-        _sft_options.require_honoured(args, recipe)
-        train_dataset = _sft_options.limited(train_dataset, args)
+        require_honoured(args, recipe)
+        train_dataset = limited(train_dataset, args)
         order = {"pack": bool(args.packing) and recipe.task.block_length is None}
         if args.shuffle_dataset:
             order["shuffle"] = True
@@ -66,7 +64,7 @@ class CachedSFTTrainer(CachedTrainerMixin, SFTTrainer):  # type: ignore[misc]
                 args,
                 data_collator=data_collator,
                 train_dataset=_stand_in(train_dataset, processing_class),
-                eval_dataset=_limited_evaluation(eval_dataset, args),
+                eval_dataset=limited_evaluation(eval_dataset, args),
                 processing_class=processing_class,
                 loader_options={**order, **(loader_options or {})},
                 **options,
@@ -91,8 +89,8 @@ class CachedSFTTrainer(CachedTrainerMixin, SFTTrainer):  # type: ignore[misc]
         return result
 
     def _evaluation_loader(self, dataset: Any, *, wants_predictions: bool) -> GpuCachedLoader | None:
-        limited = _limited_evaluation(dataset, self.args)
-        return super()._evaluation_loader(limited, wants_predictions=wants_predictions)
+        dataset = limited_evaluation(dataset, self.args)
+        return super()._evaluation_loader(dataset, wants_predictions=wants_predictions)
 
     def _reject_skip_prepare_without_labels(self, by_name: Mapping[str, Any], data_collator: Any) -> None:
         """A cache always has labels, and no column names for TRL to look at."""
@@ -126,13 +124,3 @@ def _stand_in(dataset: CachedDataset, processor: Any) -> Any:
     if "train_on" in about.recipe.encoder_settings:  # so that generation will stop where a turn ends
         row["messages"] = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}]
     return datasets.Dataset.from_list([row])
-
-
-def _limited_evaluation(dataset: Any, args: Any) -> Any:
-    if isinstance(dataset, dict):
-        return {name: _limited_evaluation(each, args) for name, each in dataset.items()}
-    if is_cached(dataset):
-        return _sft_options.limited(as_dataset(dataset), args)
-    if dataset is not None:
-        raise OptionError("eval_dataset must be a CachedDataset too, or a dict of them.")
-    return None

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gpucache.errors import OptionError
+from gpucache.loading.accepted import as_dataset, is_cached
 from gpucache.loading.dataset import CachedDataset, with_max_length
 from gpucache.recipes.composed import TrainingRecipe
 
@@ -49,6 +50,16 @@ def limited(dataset: CachedDataset, args: Any) -> CachedDataset:
             args, "max_length", f"The CachedDataset has max_length={recipe.max_length}; give only one."
         )
     return dataset
+
+
+def limited_evaluation(dataset: Any, args: Any) -> Any:
+    if isinstance(dataset, dict):
+        return {name: limited_evaluation(each, args) for name, each in dataset.items()}
+    if is_cached(dataset):
+        return limited(as_dataset(dataset), args)
+    if dataset is not None:
+        raise OptionError("eval_dataset must be a CachedDataset too, or a dict of them.")
+    return None
 
 
 def _require_same_labels(args: Any, recipe: TrainingRecipe) -> None:

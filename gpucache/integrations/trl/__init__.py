@@ -1,0 +1,5 @@
+"""TRL's trainers, fed by `GpuCachedLoader`."""
+
+from gpucache.integrations.trl.sft import CachedSFTTrainer
+
+__all__ = ["CachedSFTTrainer"]
