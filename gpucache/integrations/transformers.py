@@ -140,15 +140,14 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.gather_function = functools.partial(gather_for_metrics, self.accelerator, inputs.copy())
         if self._generates:
             return None, *generate(self, inputs)
-        # This rank's supervised tokens, because its weight is the world size times its share of the step's.
-        tokens = inputs.loss_weight * inputs.num_tokens / self.args.world_size
+        count = self._count_in_loss(inputs)
         usual = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", _KEY_VALUE_CACHE)
         ignored = [*(usual if ignore_keys is None else ignore_keys), *_NOT_BY_ROW]
         loss, logits, labels = super().prediction_step(
             model, inputs, prediction_loss_only, ignored, **options
         )
         if loss is not None:
-            self._evaluated += torch.tensor([loss.item() * tokens, tokens], dtype=torch.float64)
+            self._evaluated += torch.tensor([loss.item() * count, count], dtype=torch.float64)
         return loss, logits, labels
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
@@ -182,6 +181,18 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
             self.processing_class: Any = as_trained(
                 self._given_processor, about.recipe, about.processor_options
             )
+
+    def _require_suitable(self, dataset: CachedDataset) -> None:
+        about = dataset.source.about
+        if about.recipe.task.answers > 1:
+            raise OptionError(
+                f"{about.name} has preference pairs, and this trainer would learn the rejected answers too. "
+                "Use CachedDPOTrainer."
+            )
+
+    def _count_in_loss(self, batch: Batch) -> float:
+        """This rank's supervised tokens: its weight is the world size times its share of the step's."""
+        return float(batch.loss_weight * batch.num_tokens / self.args.world_size)
 
     def _close_feed(self) -> None:
         if self._feed is not None:
@@ -247,6 +258,7 @@ class CachedTrainerMixin(_Base):  # type: ignore[misc,valid-type]
         )
 
     def _loader(self, dataset: CachedDataset, **options: Any) -> GpuCachedLoader:
+        self._require_suitable(dataset)
         for kind in ("tp", "cp", "sp"):
             if getattr(self, f"get_{kind}_size", lambda: 1)() > 1:
                 raise OptionError(

@@ -1,4 +1,4 @@
-"""What each option of TRL's `SFTConfig` that concerns data means for a cache."""
+"""What each option of TRL's `SFTConfig` and `DPOConfig` that concerns data means for a cache."""
 
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,18 @@ _ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "pad_to_multiple_of": ((None, "auto", 1, 2, 4, 8), "Batches are padded to a multiple of 8."),
     "dataset_text_field": (("text",), "Build the cache with --columns text=NAME."),
     "dataset_kwargs": ((None, {}, {"skip_prepare_dataset": True}), "The cache is prepared already."),
+    "precompute_ref_log_probs": ((False,), "The reference model runs at each step."),
 }
 
 
+def require_honoured_for_pairs(args: Any) -> None:
+    _require_usual_values(args)
+    if args.padding_free:
+        raise _refused(args, "padding_free", "Use train_sampling_strategy='group_by_length'.")
+
+
 def require_honoured(args: Any, recipe: TrainingRecipe) -> None:
-    for name, (values, remedy) in _ONLY.items():
-        if getattr(args, name, values[0]) not in values:
-            raise _refused(args, name, remedy)
+    _require_usual_values(args)
     is_in_blocks = recipe.task.block_length is not None
     if args.padding_free and not args.packing:
         raise _refused(
@@ -60,6 +65,12 @@ def limited_evaluation(dataset: Any, args: Any) -> Any:
     if dataset is not None:
         raise OptionError("eval_dataset must be a CachedDataset too, or a dict of them.")
     return None
+
+
+def _require_usual_values(args: Any) -> None:
+    for name, (values, remedy) in _ONLY.items():
+        if getattr(args, name, values[0]) not in values:
+            raise _refused(args, name, remedy)
 
 
 def _require_same_labels(args: Any, recipe: TrainingRecipe) -> None:
