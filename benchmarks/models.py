@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.data import PhotoSet, photo_set, pictures
 from benchmarks.harness import CORES, interleave, isolated, print_rates, print_table, run_parts
-from gpucache import GpuCachedLoader
+from gpucache import GpuCachedLoader, build_cache
 from tests.support import models
 from tests.support.data import levels
 
@@ -61,6 +61,18 @@ def smolvlm(options: argparse.Namespace) -> None:
 def families(options: argparse.Namespace) -> None:
     for family, (batch_size, timed) in _TIMED.items():
         _compare(family, photo_set(options), batch_size, timed, options.rounds, backends=["torchvision"])
+
+
+def pairs(options: argparse.Namespace) -> None:
+    """Preference pairs with a photograph each, beside TRL's collator in a DataLoader."""
+    files = photo_set(options)
+    for family, batch_size, timed in (("qwen2", 4, 2048), ("smolvlm", 1, 128)):
+        cache = isolated(partial(_cache_of_pairs, family, files))
+        trials = {
+            "TRL's collator": partial(_trl_rate, family, files, batch_size, timed),
+            "gpucache": partial(_our_pair_rate, cache, batch_size, timed),
+        }
+        print_rates(f"{family}, batches of {batch_size} pairs", interleave(trials, options.rounds), "pairs/s")
 
 
 def pixels(options: argparse.Namespace) -> None:
@@ -144,6 +156,37 @@ def _our_rate(family: str, files: PhotoSet, batch_size: int, timed: int) -> floa
     return _rate(GpuCachedLoader(cache, batch_size=batch_size, device="cpu", processor=processor), timed)
 
 
+def _pairs(files: PhotoSet) -> list[dict[str, Any]]:
+    return [
+        {
+            "prompt": [{"role": "user", "content": row["prompt"]}],
+            "chosen": [{"role": "assistant", "content": row["label"]}],
+            "rejected": [{"role": "assistant", "content": f"Not {row['label']}"}],
+            "images": [str(files.folder / row["img"])],
+        }
+        for row in files.rows()
+    ]
+
+
+def _cache_of_pairs(family: str, files: PhotoSet) -> Path:
+    out = files.folder / f"cache-{family}-pairs"
+    return build_cache(_pairs(files), out=out, model=_processor(family), fingerprint="pairs", quiet=True)
+
+
+def _trl_rate(family: str, files: PhotoSet, batch_size: int, timed: int) -> float:
+    import datasets
+    from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
+
+    rows = datasets.Dataset.from_list(_pairs(files)).cast_column("images", datasets.List(datasets.Image()))
+    collate = DataCollatorForVisionPreference(_processor(family, "torchvision"))
+    batches = DataLoader(rows, batch_size, shuffle=True, num_workers=CORES, collate_fn=collate)
+    return _rate(batches, 2 * timed) / 2
+
+
+def _our_pair_rate(cache: Path, batch_size: int, timed: int) -> float:
+    return _rate(GpuCachedLoader(cache, batch_size=batch_size, device="cpu"), 2 * timed) / 2
+
+
 def _pixel_errors(family: str, files: PhotoSet) -> list[str]:
     processor, errors = _processor(family), []
     loaders = [
@@ -161,4 +204,4 @@ def _pixel_errors(family: str, files: PhotoSet) -> list[str]:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, qwen, smolvlm, families, pixels)
+    run_parts(__doc__, qwen, smolvlm, families, pairs, pixels)
