@@ -33,6 +33,20 @@ def cache_root(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
 
 
+@pytest.fixture(autouse=True)
+def ranks_pause_before_they_end(tmp_path, monkeypatch):
+    """It destroys gloo at once, and torch 2.7 deadlocks if that is still freeing a collective's tensors."""
+    (folder := tmp_path / "site").mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "import os, time\n"
+        "if 'RANK' in os.environ:\n"
+        "    import torch.distributed as dist\n"
+        "    destroy = dist.destroy_process_group\n"
+        "    dist.destroy_process_group = lambda: time.sleep(1) or destroy()\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
 @pytest.fixture
 def steps(monkeypatch):
     """The inputs and the loss of every training step."""
@@ -106,6 +120,121 @@ def test_pretraining_matches_the_stock_run(tmp_path, steps, settings):
     both_ways(write_run(tmp_path, "text", "documents", rows, stage="pt", cutoff_len=32, **settings), steps)
 
 
+def pairs(folder, count):
+    rows = chats(folder, count, [(56, 84), (112, 56)])
+    for number, row in enumerate(rows):
+        row["chosen"] = row["messages"].pop()
+        row["rejected"] = {"role": "assistant", "content": "so " + sentence(random.Random(number), 30)}
+    return rows
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"cutoff_len": 100, "gradient_accumulation_steps": 2, "pref_ftx": 0.1}, {"pref_loss": "orpo"}],
+)
+def test_dpo_matches_the_stock_run(tmp_path, steps, settings):
+    both_ways(write_run(tmp_path, "qwen2", "pairs", pairs(tmp_path, 9), stage="dpo", **settings), steps)
+    assert len({round(loss.item(), 3) for _, loss in steps}) >= 4
+
+
+def test_dpo_on_two_ranks_equals_one(tmp_path):
+    settings = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 1.0, "num_train_epochs": 2}
+    settings |= {"stage": "dpo", "eval_dataset": "pairs", "do_eval": True}
+    config = write_run(tmp_path, "qwen2", "pairs", pairs(tmp_path, 7), **settings)
+
+    def losses():
+        history = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
+        evaluated = json.loads((tmp_path / "out/eval_results.json").read_text())["eval_loss"]
+        return [*(entry["loss"] for entry in history if "loss" in entry), evaluated]
+
+    assert main(["llamafactory", "train", str(config), "per_device_train_batch_size=4"]) == 0
+    one = losses()
+    torchrun("-m", "gpucache", "llamafactory", "train", config, "ddp_backend=gloo")
+    assert len({round(loss, 3) for loss in one}) == 5
+    assert losses() == pytest.approx(one, abs=1e-4)
+
+
+@pytest.mark.parametrize("dataset", ["chat", "questions"])
+def test_predictions_are_its_own_and_come_once_on_two_ranks(tmp_path, monkeypatch, dataset):
+    rows = chats(tmp_path, 7, [(56, 84)])
+    if dataset == "questions":
+        rows = [{"instruction": row["messages"][0]["content"], "images": row["images"]} for row in rows]
+    settings = {"do_train": False, "do_predict": True, "predict_with_generate": True, "eval_dataset": dataset}
+    settings |= {"max_new_tokens": 5, "do_sample": False, "per_device_eval_batch_size": 2}
+    config = write_run(tmp_path, "qwen2", dataset, rows, **settings)
+    config.write_text(config.read_text().replace(f"\ndataset: {dataset}\n", "\n"))
+
+    def predictions():
+        path = tmp_path / "out/generated_predictions.jsonl"
+        lines = path.read_text(encoding="utf-8").splitlines()
+        path.unlink()
+        return lines
+
+    def with_token_types(model, **inputs):
+        """Its collator leaves them out, and the model then loses the positions that it was trained with."""
+        return generate(
+            model, **inputs, mm_token_type_ids=(inputs["input_ids"] == model.config.image_token_id).long()
+        )
+
+    generate = transformers.GenerationMixin.generate
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers.GenerationMixin, "generate", with_token_types)
+        run_exp(yaml.safe_load(config.read_text()))
+    theirs = predictions()
+    assert len({json.loads(line)["predict"] for line in theirs}) > 1
+    assert main(["llamafactory", "train", str(config)]) == 0
+    assert predictions() == theirs
+    if dataset == "chat":
+        torchrun("-m", "gpucache", "llamafactory", "train", config, "ddp_backend=gloo")
+        assert predictions() == theirs
+
+
+@pytest.mark.parametrize(
+    ("settings", "num_samples", "expected"),
+    [
+        ({}, 3, [3, 4]),
+        ({}, 13, [13, 4]),
+        ({"max_samples": 2}, 3, [2, 2]),
+        ({"mix_strategy": "interleave_under"}, None, [4, 4]),
+        ({"mix_strategy": "interleave_under", "interleave_probs": "0.6,0.4"}, None, [6, 4]),
+        ({"mix_strategy": "interleave_over", "interleave_probs": "0.5,0.5"}, None, [8, 8]),
+        ({"mix_strategy": "interleave_once"}, None, [8, 4]),
+    ],
+)
+def test_num_samples_and_interleaving_give_their_counts(tmp_path, steps, settings, num_samples, expected):
+    rows = [row for row in chats(tmp_path, 10, [(56, 56)]) if row["images"]]
+    config = write_run(tmp_path, "qwen2", "chat", rows, per_device_train_batch_size=1, **settings)
+    write_jsonl(tmp_path / "texts.jsonl", [{"instruction": "what", "output": "so " * n} for n in range(1, 5)])
+    listed = json.loads((tmp_path / "dataset_info.json").read_text())
+    listed["chat"]["num_samples"], listed["texts"] = num_samples, {"file_name": "texts.jsonl"}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(listed))
+    assert main(["llamafactory", "train", str(config), "dataset=chat,texts"]) == 0
+    for has_images, size, count in zip((True, False), (len(rows), 4), expected, strict=True):
+        seen = [
+            str(inputs["input_ids"].tolist())
+            for inputs, _ in steps
+            if ("pixel_values" in inputs) == has_images
+        ]
+        assert len(seen) == count
+        assert len(set(seen)) == min(size, count)
+
+
+def test_a_mixture_is_split_before_anything_repeats(tmp_path, steps):
+    settings = {"val_size": 0.3, "do_eval": True, "per_device_train_batch_size": 1}
+    config = write_run(tmp_path, "qwen2", "chat", chats(tmp_path, 20, [(56, 56)]), **settings)
+    listed = json.loads((tmp_path / "dataset_info.json").read_text())
+    listed["chat"]["num_samples"] = 40
+    (tmp_path / "dataset_info.json").write_text(json.dumps(listed))
+    assert main(["llamafactory", "train", str(config)]) == 0
+    (cache,) = (tmp_path / "caches").glob("*/")
+    for_training = CachedDataset(cache, split="train", val_fraction=0.3, split_seed=42)
+    assert (
+        len(steps)
+        == 2 * len({str(inputs["input_ids"].tolist()) for inputs, _ in steps})
+        == 2 * len(for_training)
+    )
+
+
 def test_grids_and_pixels_equal_its_own_at_every_size(tmp_path, backend):
     from llamafactory.data.mm_plugin import get_mm_plugin
 
@@ -162,9 +291,8 @@ def test_the_cache_is_reused_and_rebuilt_only_when_stale(tmp_path, capsys):
     "option",
     [
         "streaming=true",
-        "mix_strategy=interleave_under",
         "tokenized_path=x",
-        "stage=dpo",
+        "stage=kto",
         "train_on_prompt=true",
         "template=qwen",
     ],
@@ -181,15 +309,20 @@ def test_an_older_release_is_refused(monkeypatch, capsys):
     assert "0.9.4" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("family", "settings"), [("qwen2", {"packing": True}), ("text", {"stage": "pt"})])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("qwen2", {"packing": True}), ("qwen2", {"stage": "dpo"}), ("text", {"stage": "pt"})],
+)
 def test_a_newer_release_is_tried_with_a_warning(tmp_path, monkeypatch, steps, family, settings):
     monkeypatch.setattr("llamafactory.extras.env.VERSION", "0.10.0")
     if family == "text":
         data = "documents", [{"text": f"so {number} end " * 9} for number in range(20)]
+    elif "stage" in settings:
+        data = "pairs", pairs(tmp_path, 4)
     else:
         data = "chat", chats(tmp_path, 12, [(56, 84), (300, 200)])
     config = write_run(
-        tmp_path, family, *data, max_steps=1, cutoff_len=400 if data[0] == "chat" else 32, **settings
+        tmp_path, family, *data, max_steps=1, cutoff_len=32 if family == "text" else 400, **settings
     )
     with pytest.warns(UserWarning, match=r"not been tested with LLaMA-Factory 0\.10\.0"):
         assert main(["llamafactory", "train", str(config)]) == 0

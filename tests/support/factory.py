@@ -15,6 +15,14 @@ DATASETS = {
         "columns": {"messages": "messages", "images": "images"},
         "tags": TAGS,
     },
+    "pairs": {
+        "file_name": "pairs.jsonl",
+        "formatting": "sharegpt",
+        "ranking": True,
+        "columns": {"messages": "messages", "images": "images", "chosen": "chosen", "rejected": "rejected"},
+        "tags": TAGS,
+    },
+    "questions": {"file_name": "questions.jsonl", "columns": {"prompt": "instruction", "images": "images"}},
     "documents": {"file_name": "documents.jsonl", "columns": {"prompt": "text"}},
 }
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from gpucache.builder.job import ImagePolicy, Job
 from gpucache.builder.read.inputs import Inputs
 from gpucache.errors import OptionError, StaleCacheError
 from gpucache.integrations.llamafactory.examples import read_examples, read_options
-from gpucache.integrations.llamafactory.recipe import make_recipe, recipe_options
+from gpucache.integrations.llamafactory.mixing import Part, for_evaluation, for_training, needs_a_mixture
+from gpucache.integrations.llamafactory.recipe import PAIRS_STAGE, make_recipe, recipe_options
 from gpucache.loading.dataset import CachedDataset
 from gpucache.recipes.processors import model_config
 from gpucache.sources.discover import open_sources
+from gpucache.store.manifest import read_manifest
 from gpucache.store.settings import digest, essential
 
 
@@ -36,10 +38,16 @@ def get_dataset(
     max_rejected: float,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    def open_cache(names: Sequence[str]) -> Callable[..., CachedDataset]:
+    generates = bool(training_args.predict_with_generate)
+
+    def parts_of(names: Sequence[str], *, with_prompts: bool) -> list[Part]:
         listings = get_dataset_list(names, data_args.dataset_dir)
         for name, listing in zip(names, listings, strict=True):
-            require_supported(name, listing)
+            require_supported(name, listing, stage)
+        groups = [[listing] for listing in listings] if needs_a_mixture(listings, data_args) else [listings]
+        return [part_of(group, with_prompts) for group in groups]
+
+    def part_of(listings: Sequence[Any], with_prompts: bool) -> Part:
         model = model_args.model_name_or_path
         recipe = make_recipe(
             stage,
@@ -48,11 +56,12 @@ def get_dataset(
             processor,
             data_args,
             has_images=any(listing.images for listing in listings),
+            with_prompts=with_prompts,
             config=model_config(model),
         )
-        options = recipe_options(stage, template, data_args)
+        options = recipe_options(stage, template, data_args, with_prompts=with_prompts)
         # Runs that differ in any setting get folders of their own, so that neither rebuilds the other's.
-        data = [os.path.abspath(data_args.dataset_dir), [vars(listing) for listing in listings]]
+        data = [os.path.abspath(data_args.dataset_dir), list(map(_deciding_the_rows, listings))]
         folder_name = digest([*data, model, options, essential(recipe.training.settings())])
         job = Job(
             out=cache_root.absolute() / folder_name,
@@ -65,42 +74,53 @@ def get_dataset(
             max_rejected=max_rejected,
             quiet=quiet or not training_args.should_log,
         )
-        _build(job, listings, data_args)
+        _build(job, listings, data_args, with_prompts)
         # Its encoder has already truncated, so only packs and blocks need the length.
         length = data_args.cutoff_len if data_args.packing else None
-        return functools.partial(CachedDataset, job.out, max_length=length)
+        rows = wanted = read_manifest(job.out).samples
+        if asked := listings[0].num_samples:
+            wanted = min(asked, data_args.max_samples or asked)
+        return Part(functools.partial(CachedDataset, job.out, max_length=length), rows, wanted)
+
+    def evaluated(names: Sequence[str]) -> CachedDataset:
+        return for_evaluation(parts_of(names, with_prompts=generates), prompts_only=generates)
 
     module: dict[str, Any] = {}
     if data_args.dataset and data_args.val_size > 1e-6:
-        open_dataset = open_cache(data_args.dataset)
+        parts = parts_of(data_args.dataset, with_prompts=generates)
         fraction = data_args.val_size
         if fraction > 1:  # it is a number of samples
-            fraction = int(fraction) / len(open_dataset())
+            fraction = int(fraction) / sum(part.count_in(part.open(), part.wanted) for part in parts)
         split = {"val_fraction": fraction, "split_seed": training_args.seed}
-        module["train_dataset"] = open_dataset(split="train", **split)
-        module["eval_dataset"] = open_dataset(split="val", **split)
+        module["train_dataset"] = for_training(parts, data_args, split="train", **split)
+        module["eval_dataset"] = for_evaluation(parts, split="val", prompts_only=generates, **split)
     elif data_args.dataset:
-        module["train_dataset"] = open_cache(data_args.dataset)()
+        module["train_dataset"] = for_training(parts_of(data_args.dataset, with_prompts=False), data_args)
     if data_args.eval_dataset and data_args.eval_on_each_dataset:
-        module["eval_dataset"] = {name: open_cache([name])() for name in data_args.eval_dataset}
+        module["eval_dataset"] = {name: evaluated([name]) for name in data_args.eval_dataset}
     elif data_args.eval_dataset:
-        module["eval_dataset"] = open_cache(data_args.eval_dataset)()
+        module["eval_dataset"] = evaluated(data_args.eval_dataset)
     return module
 
 
-def require_supported(name: str, listing: Any) -> None:
+def require_supported(name: str, listing: Any, stage: str) -> None:
     if listing.load_from != "file":
         raise OptionError(
             f"The dataset {name} is loaded from {listing.load_from}; only file_name can be honoured."
         )
-    for option in ("ranking", "num_samples"):
-        if getattr(listing, option):
-            raise OptionError(
-                f"{option} of the dataset {name} cannot be honoured. Remove it from dataset_info.json."
-            )
+    if bool(listing.ranking) != (stage == PAIRS_STAGE):
+        raise OptionError(
+            f"The dataset {name} does not suit this stage: `stage: dpo` takes those with ranking in "
+            "dataset_info.json, and the others take those without."
+        )
 
 
-def _build(job: Job, listings: Sequence[Any], data_args: Any) -> None:
+def _deciding_the_rows(listing: Any) -> dict[str, Any]:
+    """With any `num_samples`, all rows are cached."""
+    return {**vars(listing), "num_samples": listing.num_samples and True}
+
+
+def _build(job: Job, listings: Sequence[Any], data_args: Any, with_prompts: bool) -> None:
     def run(overwrite: bool) -> None:
         all_sources, readers = [], []
         for listing in listings:
@@ -108,7 +128,7 @@ def _build(job: Job, listings: Sequence[Any], data_args: Any) -> None:
                 os.path.join(data_args.dataset_dir, listing.dataset_name), read_options(listing)
             )
             all_sources += sources
-            readers.append(read_examples(listing, sources, data_args))
+            readers.append(read_examples(listing, sources, data_args, with_prompts=with_prompts))
         run_build(
             dataclasses.replace(job, overwrite=overwrite), Inputs(all_sources, itertools.chain(*readers))
         )

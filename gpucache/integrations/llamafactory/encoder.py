@@ -7,17 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from llamafactory.data.processor import PretrainDatasetProcessor, SupervisedDatasetProcessor
+from llamafactory.data.processor import (
+    PairwiseDatasetProcessor,
+    PretrainDatasetProcessor,
+    SupervisedDatasetProcessor,
+    UnsupervisedDatasetProcessor,
+)
 from PIL import Image
 
 from gpucache._numbers import Ints, starts_of
 from gpucache.errors import RowError
 from gpucache.integrations.llamafactory.examples import Aligned
-from gpucache.recipes.encoders.protocol import Encoder
+from gpucache.recipes.chat.prompts import shared_start
+from gpucache.recipes.encoders.pairs import joined
+from gpucache.recipes.encoders.protocol import Encoder, Encoding
 from gpucache.recipes.tokens import IGNORE, Tokens, spans_of
 from gpucache.recipes.visions.llamafactory import FactoryVision
 from gpucache.recipes.visions.protocol import unexpected_image
 from gpucache.sources.example import Example, ImageRef
+from gpucache.store.prompts import Prompt
 from gpucache.store.settings import Settings
 
 # Its own options say what is supervised, but format 1 has this key for every recipe of conversations.
@@ -33,34 +41,78 @@ class ConversationEncoder(Encoder):
         template = copy.copy(template)
         template.mm_plugin = _SizedPlugin(template.mm_plugin)
         self.processor = tokenizer
-        self._conversations = SupervisedDatasetProcessor(template, tokenizer, processor, data_args)
+        self._arguments = template, tokenizer, processor, data_args
         self._vision = vision
 
     def settings(self) -> Settings:
         return _CHAT_SETTINGS
 
     def encode(self, example: Example, notes: Counter[str]) -> Tokens:
-        vision = self._vision
-        if example.images and vision is None:
+        image_lengths = self._image_lengths(example)
+        ids, labels = self._encoded_by(SupervisedDatasetProcessor, example, image_lengths)
+        return self._tokens(ids, labels, image_lengths)
+
+    def _image_lengths(self, example: Example) -> list[int]:
+        if self._vision is not None:
+            return [self._vision.geometry(*_size(image)).length for image in example.images]
+        if example.images:
             raise unexpected_image()
-        system, tools, messages = Aligned.from_example(example)
-        if not messages or len(messages) % 2:
-            raise RowError(
-                "malformed row", "its turns must alternate from a prompt to an answer; check its roles"
-            )
-        image_lengths = [vision.geometry(*_size(image)).length for image in example.images] if vision else []
-        *prompt, response = messages
-        encoded = self._conversations._encode_data_example(  # noqa: SLF001
-            prompt, [response], system, tools, image_lengths, [], []
+        return []
+
+    def _encoded_by(self, kind: type, example: Example, image_lengths: list[int]) -> Any:
+        """`kind` is one of its dataset processors."""
+        system, tools, messages = Aligned.from_example(example._replace(turns=example.all_turns))
+        prompt_turns = len(messages) - (0 if example.unanswered else len(example.sides()))
+        if prompt_turns < 1 or prompt_turns % 2 == 0:
+            detail = "its turns must alternate from a prompt to an answer; check its roles"
+            raise RowError("malformed row", detail)
+        processor = kind(*self._arguments)
+        return processor._encode_data_example(  # noqa: SLF001
+            messages[:prompt_turns], messages[prompt_turns:], system, tools, image_lengths, [], []
         )
-        ids, labels = map(np.array, encoded)
+
+    def _tokens(self, id_list: list[int], label_list: list[int], image_lengths: list[int]) -> Tokens:
+        ids, labels = np.array(id_list, np.int64), np.array(label_list, np.int64)
         if ((labels != IGNORE) & (labels != ids)).any():
-            raise RowError(
-                "unsupported template", "it labels a turn's first token as another; use llamafactory-cli"
-            )
-        if vision is None:
+            detail = "it labels a turn's first token as another; use llamafactory-cli"
+            raise RowError("unsupported template", detail)
+        if self._vision is None:
             return Tokens(ids, spans_of(labels))
-        return _with_slots(ids, labels, vision.family.image_id, image_lengths)
+        return _with_slots(ids, labels, self._vision.family.image_id, image_lengths)
+
+
+class PromptingEncoder(ConversationEncoder):
+    """`predict_with_generate`, for which it writes and truncates a conversation in another way."""
+
+    def encode_with_prompt(self, example: Example, notes: Counter[str]) -> Encoding:
+        tokens = self.encode(example, notes)
+        prompt, answer = self._prompt_and_answer(example)
+        shared = shared_start(list(prompt.ids), list(tokens.ids))
+        rest = [int(token) for token in prompt.ids[shared:]]
+        return Encoding(tokens, Prompt(shared, rest, prompt.slots, answer))
+
+    def encode_question(self, example: Example, notes: Counter[str]) -> Encoding:
+        prompt, empty_answer = self._prompt_and_answer(example)
+        return Encoding(prompt, Prompt(len(prompt.ids), (), prompt.slots, empty_answer))
+
+    def _prompt_and_answer(self, example: Example) -> tuple[Tokens, list[int]]:
+        image_lengths = self._image_lengths(example)
+        ids, answer = self._encoded_by(UnsupervisedDatasetProcessor, example, image_lengths)
+        return self._tokens(ids, [IGNORE] * len(ids), image_lengths), answer
+
+
+class PairwiseEncoder(ConversationEncoder):
+    """`stage: dpo`."""
+
+    takes_pairs = True
+
+    def encode(self, example: Example, notes: Counter[str]) -> Tokens:
+        image_lengths = self._image_lengths(example)
+        chosen_ids, chosen_labels, rejected_ids, rejected_labels = self._encoded_by(
+            PairwiseDatasetProcessor, example, image_lengths
+        )
+        chosen = self._tokens(chosen_ids, chosen_labels, image_lengths)
+        return joined(chosen, self._tokens(rejected_ids, rejected_labels, image_lengths))
 
 
 class DocumentEncoder(Encoder):

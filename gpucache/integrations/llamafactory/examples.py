@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llamafactory.data.converter import get_dataset_converter
 
 from gpucache.errors import RowError
-from gpucache.sources.example import Example, Turn
+from gpucache.sources.example import Example, Rejected, Turn
 from gpucache.sources.image_values import as_images
 from gpucache.sources.reader import ReadRow, read_rows
 from gpucache.sources.schemas import Reading
@@ -21,6 +21,8 @@ _COLUMNS = (
     "prompt",
     "query",
     "response",
+    "chosen",
+    "rejected",
     "messages",
     "system",
     "tools",
@@ -54,13 +56,16 @@ def read_options(listing: Any) -> ReadOptions:
     return ReadOptions(columns={**columns, "text": listing.prompt or "text"})
 
 
-def read_examples(listing: Any, sources: Sequence[Source], data_args: Any) -> Iterator[ReadRow]:
+def read_examples(
+    listing: Any, sources: Sequence[Source], data_args: Any, *, with_prompts: bool
+) -> Iterator[ReadRow]:
     converter = copy.copy(get_dataset_converter(listing.formatting, listing, data_args))
     converter._find_medias = lambda medias: medias  # noqa: SLF001  # we find them later, many at a time
-    return itertools.islice(read_rows(sources, functools.partial(_example, converter)), data_args.max_samples)
+    rows = read_rows(sources, functools.partial(_example, converter, with_prompts))
+    return rows if listing.num_samples else itertools.islice(rows, data_args.max_samples)
 
 
-def _example(converter: Any, row: Mapping[str, Any], source: Source) -> Reading:
+def _example(converter: Any, with_prompts: bool, row: Mapping[str, Any], source: Source) -> Reading:
     try:
         aligned = converter(collections.defaultdict(lambda: None, row))  # a table's absent cell is None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -74,4 +79,10 @@ def _example(converter: Any, row: Mapping[str, Any], source: Source) -> Reading:
         *aligned["_response"],
     ]
     turns = [Turn(message["role"], (as_text(message["content"], message["role"]),)) for message in messages]
-    return Reading([Example(tuple(turns), as_images(aligned["_images"]))], columns={}, unread=[])
+    example = Example(tuple(turns), as_images(aligned["_images"]))
+    if converter.dataset_attr.ranking and len(aligned["_response"]) == 2:
+        *chosen, rejected = turns
+        example = example._replace(turns=tuple(chosen), rejected=Rejected(len(chosen) - 1, (rejected,)))
+    elif with_prompts and not aligned["_response"]:
+        example = example._replace(unanswered=True)
+    return Reading([example], columns={}, unread=[])

@@ -1,7 +1,6 @@
 """Runs LLaMA-Factory's own workflows, with the dataset, the collator and the trainer replaced."""
 
 import contextlib
-import functools
 import os
 import re
 import sys
@@ -19,10 +18,7 @@ KNOWN_VERSIONS = ("0.9.5", "0.9.6.dev0")
 _ONLY = {
     "streaming": False,
     "tokenized_path": None,
-    "mix_strategy": "concat",
     "ignore_pad_token_for_loss": True,
-    "predict_with_generate": False,
-    "do_predict": False,
     "use_mca": False,
     "use_megatron_bridge": False,
     "use_hyper_parallel": False,
@@ -69,10 +65,12 @@ def _replace_hooks(stack: contextlib.ExitStack, version: str, **cache_options: A
     from llamafactory import launcher
     from llamafactory.extras.misc import use_ray
     from llamafactory.train import tuner
+    from llamafactory.train.dpo import workflow as preferring
     from llamafactory.train.pt import workflow as pretraining
     from llamafactory.train.sft import workflow as tuning
 
     from gpucache.integrations.llamafactory.datasets import get_dataset
+    from gpucache.integrations.llamafactory.trainers import cached
     from gpucache.integrations.llamafactory.trial import try_on_a_few_rows
 
     if use_ray():
@@ -100,14 +98,23 @@ def _replace_hooks(stack: contextlib.ExitStack, version: str, **cache_options: A
             )
         return get_dataset(*given, **{**named, **cache_options})
 
+    def replace_the_trainer_of_pairs(**_: Any) -> None:
+        """In place of its collator. Its module is imported only now, and cannot always be before."""
+        from llamafactory.train.dpo import trainer as module
+
+        trainer = cached("dpo", module.CustomDPOTrainer, loader_options)
+        stack.enter_context(replaced(module, "CustomDPOTrainer", trainer))
+
     replacements = [
         (tuner, "get_train_args", checked_arguments),
         (tuning, "get_dataset", datasets),
         (tuning, "SFTDataCollatorWith4DAttentionMask", lambda **_: None),
-        (tuning, "CustomSeq2SeqTrainer", _cached(tuning.CustomSeq2SeqTrainer, loader_options)),
+        (tuning, "CustomSeq2SeqTrainer", cached("sft", tuning.CustomSeq2SeqTrainer, loader_options)),
         (pretraining, "get_dataset", datasets),
         (pretraining, "DataCollatorForLanguageModeling", lambda **_: None),
-        (pretraining, "CustomTrainer", _cached(pretraining.CustomTrainer, loader_options)),
+        (pretraining, "CustomTrainer", cached("pt", pretraining.CustomTrainer, loader_options)),
+        (preferring, "get_dataset", datasets),
+        (preferring, "PairwiseDataCollatorWithPadding", replace_the_trainer_of_pairs),
         # With several GPUs its launcher starts torchrun on its own file, which must be this command instead.
         (launcher, "__file__", "-m gpucache llamafactory train"),
     ]
@@ -128,20 +135,12 @@ def _launch(stack: contextlib.ExitStack, arguments: Sequence[str]) -> None:
 
 
 def _refuse_unsupported(settings: dict[str, Any]) -> None:
-    if settings["stage"] not in ("sft", "pt"):
+    if settings["stage"] not in ("sft", "pt", "dpo"):
         raise OptionError(
-            f"stage: {settings['stage']} cannot be honoured; only sft and pt can. Use llamafactory-cli."
+            f"stage: {settings['stage']} cannot be honoured; only sft, pt and dpo can. Use llamafactory-cli."
         )
     for name, only in _ONLY.items():
         if settings.get(name, only) != only:
             raise OptionError(
                 f"{name}: {settings[name]} cannot be honoured. Remove it, or use llamafactory-cli."
             )
-
-
-def _cached(trainer: type, loader_options: dict[str, Any]) -> Any:
-    from gpucache.integrations.transformers import CachedTrainerMixin
-
-    return functools.partial(
-        type(trainer.__name__, (CachedTrainerMixin, trainer), {}), loader_options=loader_options
-    )

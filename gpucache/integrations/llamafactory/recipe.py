@@ -10,11 +10,14 @@ from gpucache.integrations.llamafactory.encoder import (
     ConversationEncoder,
     DocumentEncoder,
     JoinedDocumentEncoder,
+    PairwiseEncoder,
+    PromptingEncoder,
 )
 from gpucache.recipes.compose import compose
 from gpucache.recipes.composed import BuildRecipe
 from gpucache.recipes.processors import pad_id_of
 from gpucache.recipes.tasks.llamafactory import FactoryPretraining
+from gpucache.recipes.tasks.preference import Preference
 from gpucache.recipes.tasks.supervised import Supervised
 from gpucache.recipes.visions.family import Family
 from gpucache.recipes.visions.llamafactory import FactoryVision
@@ -22,6 +25,7 @@ from gpucache.recipes.visions.llava import Llava
 from gpucache.recipes.visions.none import NoVision
 from gpucache.recipes.visions.qwen_vl import QwenVl
 
+PAIRS_STAGE = "rm"  # as `stage: dpo` asks for its data
 _FAMILY_OF_PLUGIN: dict[str, type[Family]] = {
     "Qwen2VLPlugin": QwenVl,
     "Qwen3VLPlugin": QwenVl,
@@ -33,10 +37,12 @@ _TOKEN_OPTIONS = (
 )  # fmt: skip
 
 
-def recipe_options(stage: str, template: Any, data_args: Any) -> dict[str, Any]:
+def recipe_options(stage: str, template: Any, data_args: Any, *, with_prompts: bool) -> dict[str, Any]:
     """All that decides the tokens, besides the tokenizer and the recipe's own settings."""
     slots = {name: repr(value.slots) for name, value in vars(template).items() if hasattr(value, "slots")}
     options = {name: getattr(data_args, name, None) for name in _TOKEN_OPTIONS}
+    if with_prompts:
+        options["predict_with_generate"] = True
     return {"llamafactory": VERSION, "stage": stage, **options, "slots": slots}
 
 
@@ -48,6 +54,7 @@ def make_recipe(
     data_args: Any,
     *,
     has_images: bool,
+    with_prompts: bool,
     config: Mapping[str, Any],
 ) -> BuildRecipe:
     if stage == "pt" and data_args.packing:
@@ -65,7 +72,10 @@ def make_recipe(
             "llamafactory/chat", DocumentEncoder(template, tokenizer, processor, data_args), NoVision(), task
         )
     vision = _vision(template, processor, data_args) if has_images else None
-    encoder = ConversationEncoder(template, tokenizer, processor, data_args, vision)
+    kind = PromptingEncoder if with_prompts else ConversationEncoder
+    if stage == PAIRS_STAGE:
+        kind, task = PairwiseEncoder, Preference(pad_id=pad_id_of(tokenizer), pairs=True)
+    encoder = kind(template, tokenizer, processor, data_args, vision)
     if vision is None:
         return compose("llamafactory/chat", encoder, NoVision(), task)
     return compose(f"llamafactory/{vision.family.name}", encoder, vision, task)

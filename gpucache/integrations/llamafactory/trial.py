@@ -32,7 +32,12 @@ def try_on_a_few_rows(
     def agree(name: str, rows: int) -> bool | None:
         """None if no row is usable."""
         with tempfile.TemporaryDirectory() as folder:
-            arguments = template, model_args, _for_first_rows(name, rows, data_args, Path(folder)), *rest
+            arguments = (
+                template,
+                model_args,
+                _for_first_rows(name, rows, data_args, options["stage"], Path(folder)),
+                *rest,
+            )
             try:
                 ours = get_dataset(*arguments, **options, cache_root=Path(folder), max_rejected=1, quiet=True)
             except DataError:
@@ -53,10 +58,10 @@ def try_on_a_few_rows(
     return None
 
 
-def _for_first_rows(name: str, count: int, data_args: Any, folder: Path) -> Any:
+def _for_first_rows(name: str, count: int, data_args: Any, stage: str, folder: Path) -> Any:
     """In a file of their own, because its pipeline would parse the whole dataset for them."""
     (listing,) = get_dataset_list([name], data_args.dataset_dir)
-    require_supported(name, listing)
+    require_supported(name, listing, stage)
     source, *_ = open_sources(Path(data_args.dataset_dir, listing.dataset_name), read_options(listing))
     rows = list(itertools.islice((row for row in source.rows() if isinstance(row, Mapping)), count))
     if source.name.endswith((".parquet", ".arrow")):  # which may hold images
@@ -69,6 +74,7 @@ def _for_first_rows(name: str, count: int, data_args: Any, folder: Path) -> Any:
         file_name = "rows.json"
         (folder / file_name).write_text(json.dumps(as_plain(rows)))
     entry = json.loads(Path(data_args.dataset_dir, "dataset_info.json").read_text(encoding="utf-8"))[name]
+    entry.pop("num_samples", None)
     (folder / "dataset_info.json").write_text(json.dumps({name: {**entry, "file_name": file_name}}))
 
     few = copy.copy(data_args)
@@ -79,6 +85,12 @@ def _for_first_rows(name: str, count: int, data_args: Any, folder: Path) -> Any:
     return few
 
 
-def _tokens(sample: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+def _tokens(sample: Mapping[str, Any]) -> tuple[list[int], ...]:
     """Its pipeline leaves the labels of pretraining to the collator."""
+    if "input_ids" not in sample:
+        return tuple(
+            list(sample[f"{side}_{key}"])
+            for side in ("chosen", "rejected")
+            for key in ("input_ids", "labels")
+        )
     return list(sample["input_ids"]), list(sample.get("labels", sample["input_ids"]))
