@@ -59,16 +59,17 @@ class CachedDPOTrainer(PairTrainerMixin, DPOTrainer):  # type: ignore[misc]
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         """TRL makes its own labels, and gathers metrics as if every rank had as many pairs."""
-        inputs = dict(self._prepare_inputs(inputs))
+        counts = gather(torch.tensor([len(inputs.sample_ids)], device=self.accelerator.device)).tolist()
+        inputs = dict(inputs)
         inputs["completion_mask"] = (inputs.pop("labels") != IGNORE).long()
-        counts = gather(torch.tensor([self._real_pairs], device=self.accelerator.device)).tolist()
         with replaced(self.accelerator, "gather", functools.partial(_gather_real, counts)):
             return super().compute_loss(model, inputs, *arguments, **options)
 
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        if isinstance(inputs, Batch):  # which is rebuilt here, without its attributes
-            self._real_pairs = len(inputs.sample_ids)
-        return super()._prepare_inputs(inputs)
+    def _prepare_inputs(self, inputs: Batch) -> Batch:
+        """Trainer rebuilds a batch without its attributes."""
+        prepared = inputs.copy()
+        prepared.update(super()._prepare_inputs(inputs))
+        return prepared
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
