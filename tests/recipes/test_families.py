@@ -315,9 +315,10 @@ def test_every_max_length_cuts_outside_images_or_leaves_the_sample_out(tmp_path,
             item["sample_id"]: (item["input_ids"].tolist(), len(item["images"])) for item in dataset
         } == expected
         assert dataset.left_out == 8 - len(expected)
-        assert ["max_pixels" in str(each.message) for each in warned if each.category is UserWarning] == [
-            True
-        ] * (len(expected) < 8)
+        advises_fewer_pixels = [
+            "max_pixels" in str(each.message) for each in warned if each.category is UserWarning
+        ]
+        assert advises_fewer_pixels == [family.startswith(("qwen", "glm"))] * (len(expected) < 8)
         sizes = dataset.source.sizes(np.array(list(expected)))
         assert sizes.length.tolist() == [len(ids) for ids, _ in expected.values()]
         assert sizes.supervised.tolist() == [(item["labels"] != -100).sum() for item in dataset]
