@@ -1,12 +1,12 @@
 """An encoded image with what is to become of it, and the resize passes that this comes down to."""
 
-from collections.abc import Iterator
+import functools
 from typing import NamedTuple
 
 import PIL
 
 from gpucache._numbers import Bytes
-from gpucache.recipes.geometry import Geometry
+from gpucache.recipes.geometry import Geometry, Resize
 
 DOWN, ACROSS = 0, 1  # a picture's axes
 NO_SAMPLE = -1  # the `sample_id` of a picture of our own
@@ -23,6 +23,7 @@ FLIPS = {
     7: (DOWN, ACROSS),
     8: (DOWN,),
 }
+_REMEMBERED_SIZES = 1 << 14
 _PILLOW_CHOOSES_ORDER = int(PIL.__version__.split(".")[0]) >= 13
 
 
@@ -54,34 +55,40 @@ class Pass(NamedTuple):
     stop: float
 
 
-def passes(image: EncodedImage) -> Iterator[tuple[Pass, Pass]]:
+Passes = tuple[tuple[Pass, Pass], ...]  # two for each resize
+
+
+def passes(image: EncodedImage) -> Passes:
     """Each resize as two passes in Pillow's order.
 
     Pillow clips to 8 bits between its passes, so on text and line art the other order is off by 4 levels.
     """
-    height, width = image.height, image.width
-    if image.transposed:
+    resizes = tuple(image.geometry.resizes)  # a user's recipe may give a list
+    return _passes(image.height, image.width, image.orientation, resizes)
+
+
+@functools.lru_cache(_REMEMBERED_SIZES)
+def _passes(height: int, width: int, orientation: int, resizes: tuple[Resize, ...]) -> Passes:
+    if orientation >= FIRST_TRANSPOSED:
         height, width = width, height
-    for resize in image.geometry.resizes:
+    found = []
+    for resize in resizes:
         top, left, bottom, right = resize.box
-        down = _as_stored(Pass(DOWN, resize.height, top, bottom), image)
-        across = _as_stored(Pass(ACROSS, resize.width, left, right), image)
+        down = _as_stored(Pass(DOWN, resize.height, top, bottom), orientation)
+        across = _as_stored(Pass(ACROSS, resize.width, left, right), orientation)
         # Pillow resizes the whole picture and crops afterwards, so its choice follows the uncropped size.
         height_lost = height - round(resize.height / (bottom - top))
         width_lost = width - round(resize.width / (right - left))
-        if _PILLOW_CHOOSES_ORDER and height_lost > max(0, 2 * width_lost):
-            yield down, across
-        else:
-            yield across, down
+        is_down_first = _PILLOW_CHOOSES_ORDER and height_lost > max(0, 2 * width_lost)
+        found.append((down, across) if is_down_first else (across, down))
         height, width = resize.height, resize.width
+    return tuple(found)
 
 
-def _as_stored(upright: Pass, image: EncodedImage) -> Pass:
+def _as_stored(upright: Pass, orientation: int) -> Pass:
     """The same pass, on the picture before it is turned upright."""
-    if image.orientation == 1:
-        return upright
     start, stop = upright.start, upright.stop
-    if upright.axis in FLIPS[image.orientation]:
+    if upright.axis in FLIPS[orientation]:
         start, stop = 1 - stop, 1 - start
-    axis = 1 - upright.axis if image.transposed else upright.axis
+    axis = 1 - upright.axis if orientation >= FIRST_TRANSPOSED else upright.axis
     return Pass(axis, upright.size, start, stop)

@@ -123,6 +123,14 @@ def test_degenerate_sizes_and_bulky_metadata_train(tmp_path, pixel_backend):
     assert max(errors(cache_of(tmp_path, files), [*pictures, PHOTO], pixel_backend)) <= 1.0
 
 
+def test_pillow_resizes_with_a_warning_if_the_fast_resizer_fails(tmp_path, monkeypatch):
+    pytest.importorskip("cykooz_resizer")
+    cache = cache_of(tmp_path, [encoded(PHOTO)])
+    monkeypatch.delattr("gpucache.decode.resizers._Mapped.getim")
+    with pytest.warns(UserWarning, match="Pillow resizes"):
+        assert errors(cache, [encoded(PHOTO)], "cpu")[0] <= 1.0
+
+
 def test_exif_can_be_ignored(tmp_path, pixel_backend):
     file = encoded(PHOTO, orientation=6)
     assert (

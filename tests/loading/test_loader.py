@@ -206,7 +206,7 @@ def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monk
 @pytest.mark.parametrize(
     "stage",
     [
-        "gpucache.decode.host_decoder.HostDecoder.decode",
+        "gpucache.decode.host_decoder.HostDecoder.steps",
         "gpucache.loading.samples.cached.CachedSamples.locate",
     ],
 )

@@ -47,8 +47,8 @@ def test_a_batch_is_the_chosen_rows_and_then_the_rejected(tmp_path, family, back
 
 
 def test_images_are_decoded_once(cache, monkeypatch):
-    decode, calls = HostDecoder.decode, []
-    monkeypatch.setattr(HostDecoder, "decode", lambda *given: calls.append(1) or decode(*given))
+    decode, calls = HostDecoder.steps, []
+    monkeypatch.setattr(HostDecoder, "steps", lambda *given: calls.append(1) or decode(*given))
     batches = list(GpuCachedLoader(cache, batch_size=4, device="cpu", backend="cpu"))
     assert 2 * len(calls) == sum(len(batch.get("image_grid_thw", ())) for batch in batches) > 0
 

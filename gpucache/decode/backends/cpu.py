@@ -28,10 +28,12 @@ class CpuBackend:
 
     def _decode_run(self, images: Sequence[EncodedImage]) -> Views:
         views = [self._stream.staging((len(images), *size, 4)) for size in images[0].view_sizes()]
-        arrays = [view.numpy() for view in views]
-        for number, image in enumerate(images):
+        by_image = zip(*(view.numpy() for view in views), strict=True)
+        all_steps = list(map(self._decoder.steps, images, by_image))
+        for image, steps in zip(images, all_steps, strict=True):
             try:
-                self._decoder.decode(image, [array[number] for array in arrays])
+                for step in steps:
+                    step()
             except (ValueError, OSError, SyntaxError) as error:
                 raise DecodeError(
                     f"An image of sample {image.sample_id} does not decode ({error}). "

@@ -1,0 +1,68 @@
+"""The way from a stored picture to its views on the host. It follows from sizes, and so is remembered."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpucache.decode.jobs import ACROSS, Pass, Passes
+from gpucache.decode.resizers import Box
+
+Size = tuple[int, int]
+Extent = tuple[float, float]  # the share of each axis that is real: a reduced JPEG ends in a partial pixel
+WHOLE = (1.0, 1.0)
+
+# JPEG's own reduction is nearly a box filter: harmless while the real filter has this much left to do.
+_LEAST_OVERSAMPLING = 3
+_BOX_STEPS = 65536  # to a pixel; a power of two, so that a box cannot pass the edge by a rounding error
+_REMEMBERED = 1 << 14
+
+
+class Stop(NamedTuple):
+    """A picture on the way, which is made from the one before."""
+
+    size: Size
+    box: Box | None = None
+    view: int | None = None  # which of the views it is, if any
+
+
+@functools.lru_cache(_REMEMBERED)
+def route(size: Size, extent: Extent, resizes: Passes, views: int) -> tuple[Stop, ...]:
+    """From the decoded picture on, without passes that change nothing. The last resizes are the views."""
+    stops = [Stop(size)]
+    for view, resize in enumerate(resizes, views - len(resizes)):
+        for one_pass in resize:
+            size = stops[-1].size
+            if extent[one_pass.axis] < 1 or _changes(one_pass, size):
+                stops.append(Stop(size_after(one_pass, size), box_of(one_pass, extent[one_pass.axis], size)))
+        if view >= 0:
+            if stops[-1].view is not None:  # two views are alike
+                stops.append(Stop(stops[-1].size))
+            stops[-1] = stops[-1]._replace(view=view)
+        extent = WHOLE
+    return tuple(stops)
+
+
+@functools.lru_cache(_REMEMBERED)
+def harmless_reduction(size: Size, resize: Sequence[Pass]) -> int:
+    """By how much a JPEG may be reduced while it is decoded."""
+    # How many stored pixels become one, along the axis that shrinks less.
+    shrinkage = min(size[each.axis] * (each.stop - each.start) / each.size for each in resize)
+    return next((reduction for reduction in (8, 4, 2) if shrinkage >= reduction * _LEAST_OVERSAMPLING), 1)
+
+
+def size_after(one_pass: Pass, size: Size) -> Size:
+    height, width = size
+    return (height, one_pass.size) if one_pass.axis == ACROSS else (one_pass.size, width)
+
+
+def box_of(one_pass: Pass, extent: float, size: Size) -> Box | None:
+    if one_pass.start == 0 and one_pass.stop * extent == 1:
+        return None
+    height, width = size
+    start = round(one_pass.start * extent * size[one_pass.axis] * _BOX_STEPS) / _BOX_STEPS
+    stop = round(one_pass.stop * extent * size[one_pass.axis] * _BOX_STEPS) / _BOX_STEPS
+    return (start, 0, stop, height) if one_pass.axis == ACROSS else (0, start, width, stop)
+
+
+def _changes(one_pass: Pass, size: Size) -> bool:
+    return one_pass.size != size[one_pass.axis] or one_pass.start != 0 or one_pass.stop != 1
