@@ -24,3 +24,9 @@ def clamp(value: int, least: int, most: int) -> int:
 def starts_of(lengths: NDArray[np.integer[Any]]) -> Ints:
     """Where each piece begins, when pieces of these lengths lie end to end."""
     return np.asarray(lengths.cumsum(dtype=np.int64) - lengths)
+
+
+def places_in(starts: Ints, lengths: Ints) -> Ints:
+    """All the numbers of these ranges, one range after another."""
+    # A range that begins at `start` begins at the sum of the earlier lengths in the result.
+    return np.arange(lengths.sum()) + (starts - starts_of(lengths)).repeat(lengths)

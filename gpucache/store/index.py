@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpucache._numbers import Ints, starts_of
+from gpucache._numbers import Ints, places_in
 from gpucache.store.files import File, damaged
 from gpucache.store.manifest import MANIFEST
 from gpucache.store.prompts import PROMPT, PROMPTS
@@ -100,10 +100,7 @@ class Index:
         counts = counts.astype(np.int64)
         if counts.max(initial=0) > len(table):
             raise damaged(self._folder, "has an index that contradicts itself")
-        owner = np.arange(len(counts)).repeat(counts)
-        # A stretch that begins at `first` in the table begins at the sum of the earlier counts in the result.
-        shift = firsts - starts_of(counts)
-        return table.take(np.arange(len(owner)) + shift[owner]), owner
+        return table.take(places_in(firsts, counts)), np.arange(len(counts)).repeat(counts)
 
 
 def entries_of(dtype: np.dtype[Any], count: int, **columns: ArrayLike) -> Entries:

@@ -1,15 +1,16 @@
 """Truncation as data: the stretches of each sample that stay. The plan adds them up; the read takes them."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpucache._numbers import Flags, Ints
+from gpucache._numbers import Flags, Ints, places_in, starts_of
 from gpucache.recipes.expansion import Expansion
 from gpucache.recipes.geometry import Geometry
-from gpucache.recipes.tokens import IGNORE, Segment, Span, Tokens
+from gpucache.recipes.tokens import IGNORE, Segment, Tokens
 
 
 class Sizes(NamedTuple):
@@ -61,21 +62,24 @@ class Stretches:
         )
 
     def apply(self, samples: Sequence[Tokens]) -> list[Segment]:
-        all_geometries = self.samples.geometries()
-        kept_images = self.samples.sum_over_slots(self._slot_is_kept).tolist()
-        inputs, targets = _by_sample(self.inputs), _by_sample(self.targets)
-        expands = self.samples.vision.knows_lengths
-        segments = []
-        first_slot = 0
-        for number, tokens in enumerate(samples):
-            geometries = all_geometries[first_slot : first_slot + kept_images[number]]
-            ids, labels = _with_labels(tokens)
-            if expands and tokens.slots:
-                ids, labels = _expanded(ids, labels, tokens.slots, geometries)
-            labels = _take(ids, targets[number]) if targets else _take(labels, inputs[number])
-            segments.append(Segment(_take(ids, inputs[number]), labels, geometries))
-            first_slot += len(tokens.slots)
-        return segments
+        """All samples lie end to end meanwhile, so that little Python is spent on each."""
+        geometries = self.samples.geometries()
+        ids, labels = _joined(samples, geometries if self.samples.vision.knows_lengths else [])
+        all_ids = self._take(ids, self.inputs)
+        all_labels = self._take(ids, self.targets) if self.targets else self._take(labels, self.inputs)
+        first_slots = np.searchsorted(self.samples.slot_owner, np.arange(len(samples)))
+        kept_slots = _slices(first_slots, self.samples.sum_over_slots(self._slot_is_kept))
+        return list(map(Segment, all_ids, all_labels, map(geometries.__getitem__, kept_slots)))
+
+    def _take(self, joined: Ints, stretches: Sequence[Stretch]) -> list[Ints]:
+        """Each sample's stretches, as a view of one array."""
+        sample_starts = starts_of(self.samples.length)
+        starts = np.stack([sample_starts + stretch.start for stretch in stretches], axis=1).ravel()
+        lengths = np.stack([stretch.end - stretch.start for stretch in stretches], axis=1).ravel()
+        totals = self._total(stretches)
+        if not np.array_equal(totals, self.samples.length):
+            joined = joined[places_in(starts, lengths)]
+        return list(map(joined.__getitem__, _slices(starts_of(totals), totals)))
 
     @property
     def _slot_is_kept(self) -> Flags:
@@ -88,33 +92,32 @@ class Stretches:
         return total
 
 
-def _by_sample(stretches: Sequence[Stretch]) -> list[tuple[Span, ...]]:
-    by_stretch = [zip(stretch.start.tolist(), stretch.end.tolist(), strict=True) for stretch in stretches]
-    return list(zip(*by_stretch, strict=True))
+def _joined(samples: Sequence[Tokens], geometries: Sequence[Geometry]) -> tuple[Ints, Ints]:
+    """The IDs and the labels of all samples. With `geometries`, each slot grows to its image's tokens."""
+    all_ids, all_spans, all_slots, _ = zip(*samples, strict=True)
+    ids = np.concatenate(all_ids, dtype=np.int64, casting="unsafe")
+    sample_starts = starts_of(np.array(list(map(len, all_ids))))
 
+    def in_joined(by_sample: Sequence[Sequence[Any]], width: int) -> Ints:
+        places = np.array(list(itertools.chain.from_iterable(by_sample)), np.int64).reshape(-1, width)
+        return places + sample_starts.repeat(list(map(len, by_sample)))[:, np.newaxis]
 
-def _with_labels(tokens: Tokens) -> tuple[Ints, Ints]:
-    ids = np.array(tokens.ids, np.int64)
+    span_starts, span_ends = in_joined(all_spans, 2).T
+    supervised = places_in(span_starts, span_ends - span_starts)
     labels = np.full(len(ids), IGNORE)
-    for start, end in tokens.spans:
-        labels[start:end] = ids[start:end]
-    return ids, labels
+    labels[supervised] = ids[supervised]
+    if not geometries:
+        return ids, labels
+
+    slots, image_ids = in_joined(all_slots, 1).ravel(), [geometry.ids for geometry in geometries]
+    image_lengths = np.array(list(map(len, image_ids)))
+    repeats = np.ones(len(ids), np.int64)
+    repeats[slots], labels[slots] = image_lengths, IGNORE
+    ids = ids.repeat(repeats)
+    # Each image has moved all that follows it by one less than its length.
+    ids[places_in(slots + starts_of(image_lengths - 1), image_lengths)] = np.concatenate(image_ids)
+    return ids, labels.repeat(repeats)
 
 
-def _expanded(
-    ids: Ints, labels: Ints, slots: Sequence[int], geometries: Sequence[Geometry]
-) -> tuple[Ints, Ints]:
-    """Slots beyond the geometries stay as they are, because they are cut off anyway."""
-    id_pieces, label_pieces = [], []
-    start = 0
-    for slot, geometry in zip(slots, geometries, strict=False):
-        image_ids = geometry.ids
-        id_pieces += [ids[start:slot], image_ids]
-        label_pieces += [labels[start:slot], np.full(len(image_ids), IGNORE)]
-        start = slot + 1
-    return np.concatenate([*id_pieces, ids[start:]]), np.concatenate([*label_pieces, labels[start:]])
-
-
-def _take(values: Ints, spans: Sequence[Span]) -> Ints:
-    pieces = [values[start:end] for start, end in spans]
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+def _slices(starts: Ints, lengths: Ints) -> Iterator[slice]:
+    return map(slice, starts.tolist(), (starts + lengths).tolist())
