@@ -1,7 +1,8 @@
 """The one stage that every backend and device shares: orientation, cells, normalisation and dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from gpucache.decode.jobs import FIRST_TRANSPOSED, FLIPS
@@ -10,6 +11,7 @@ from gpucache.recipes.geometry import Pixels
 
 # On a CPU, each slab goes through all of its passes while it is still in the core's cache.
 _SLAB_VALUES = 1 << 20
+_NARROW = 64  # pixels, of a cell
 
 
 class Finisher:
@@ -38,11 +40,41 @@ class Finisher:
         for view in views:
             images, height, width, _ = view.shape
             count = images * height * width // (cell_height * cell_width)
-            write = self._write_channels_last if self._pixels.channels_last else self._write
+            write = self._way_of_writing(canvas)
             write(upright(view, run.images[0].orientation), cells[start : start + count])
             start += count
         if self._pixels.cells_per_image:  # only an image that needs no padding has another after it in a run
             cells[start : run.first_cell + len(run.images) * self._pixels.cells_per_image] = 0
+
+    def _way_of_writing(self, canvas: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        if self._pixels.channels_last:
+            return self._write_channels_last
+        return self._write_patches if canvas.is_cpu and self._pixels.cell[1] < _NARROW else self._write
+
+    def _write_patches(self, pictures: torch.Tensor, cells: torch.Tensor) -> None:
+        """A patch's line is too short for vector code. So whole lines are normalised, and cut up afterwards.
+
+        NumPy can move a patch's line as one item, where torch would go through its values.
+        """
+        cell_height, cell_width = self._pixels.cell
+        merge, width = self._pixels.merge, pictures.shape[2]
+        masked = pictures.shape[-1] == 4
+        lines = (pictures.view(torch.int32) if masked else pictures).flatten(0, 1).permute(2, 0, 1)
+        line_of_patch = np.dtype((np.void, cell_width * cells.element_size()))
+        squares = width // (merge * cell_width)
+        targets = cells.view(torch.uint8).numpy().view(line_of_patch)
+        targets = targets.reshape(-1, squares, merge, merge, 3, self._pixels.frames, cell_height)
+        band_height = merge * cell_height
+        bands_per_slab = max(1, _SLAB_VALUES // (3 * band_height * width))
+        channel, band, cell_down, y, square, cell_across, frame = range(7)
+        for first in range(0, len(targets), bands_per_slab):
+            slab = lines[:, first * band_height : (first + bands_per_slab) * band_height]
+            planes = torch.empty((3, *slab.shape[1:]), dtype=torch.float32, device=cells.device)
+            self._normalise(slab.unsqueeze(1), planes.unsqueeze(1), planes.view(3, -1), masked)
+            split = planes.to(cells.dtype).view(torch.uint8).numpy().view(line_of_patch)
+            split = split.reshape(3, -1, merge, cell_height, squares, merge, 1)
+            in_cell_order = split.transpose(band, square, cell_down, cell_across, channel, frame, y)
+            targets[first : first + bands_per_slab] = in_cell_order
 
     def _write_channels_last(self, pictures: torch.Tensor, cells: torch.Tensor) -> None:
         """A line of a cell is then consecutive bytes, once a fourth channel is out of the way."""
@@ -91,13 +123,16 @@ class Finisher:
         values = cells if cells.dtype == torch.float32 else torch.empty_like(cells, dtype=torch.float32)
         squares = slab.shape[:4]
         unflattened = values.view(*squares, 3, self._pixels.frames, *self._pixels.cell)
-        if masked:
-            as_integers = unflattened.view(torch.int32)
-            slab = torch.bitwise_and(slab.expand_as(unflattened), self._channel_masks, out=as_integers)
-        unflattened.copy_(slab)
-        values.mul_(self._masked_scale if masked else self._scale).add_(self._shift)
+        self._normalise(slab, unflattened, values, masked)
         if values is not cells:
             cells.copy_(values)
+
+    def _normalise(self, levels: torch.Tensor, out: torch.Tensor, flat: torch.Tensor, masked: bool) -> None:
+        """`out` ends in (channel, frame, y, x), and `flat` is a view of it with the last three as one."""
+        if masked:
+            levels = torch.bitwise_and(levels.expand_as(out), self._channel_masks, out=out.view(torch.int32))
+        out.copy_(levels)
+        flat.mul_(self._masked_scale if masked else self._scale).add_(self._shift)
 
 
 def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> None:
