@@ -29,4 +29,4 @@ def starts_of(lengths: NDArray[np.integer[Any]]) -> Ints:
 def places_in(starts: Ints, lengths: Ints) -> Ints:
     """All the numbers of these ranges, one range after another."""
     # A range that begins at `start` begins at the sum of the earlier lengths in the result.
-    return np.arange(lengths.sum()) + (starts - starts_of(lengths)).repeat(lengths)
+    return np.asarray(np.arange(lengths.sum()) + (starts - starts_of(lengths)).repeat(lengths))

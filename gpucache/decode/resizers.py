@@ -44,7 +44,7 @@ class _Mapped:
     def __init__(self, picture: Bytes) -> None:
         height, width, _ = picture.shape
         self.size = width, height
-        self._core = Image.core.map_buffer(picture, self.size, "raw", 0, (_MODE, 0, 1))
+        self._core = Image.core.map_buffer(picture, self.size, "raw", 0, (_MODE, 0, 1))  # type: ignore[attr-defined]
 
     def load(self) -> None:
         return None

@@ -70,6 +70,6 @@ def test_a_giant_png_gives_the_same_pixels_by_its_leaner_way(tmp_path, monkeypat
     cache = build(tmp_path, iter([{"image": content, "caption": "c"}]), max_pixels=20_000)
     (usual,) = GpuCachedLoader(cache, batch_size=1, backend="cpu", device="cpu")
     monkeypatch.setattr(host_decoder, "_GIANT_PIXELS", 1000)
-    monkeypatch.setattr(host_decoder, "_decode_whole", None)
+    monkeypatch.setattr(host_decoder, "_decode_by_pillow", None)
     (lean,) = GpuCachedLoader(cache, batch_size=1, backend="cpu", device="cpu")
     assert (usual["pixel_values"] - lean["pixel_values"]).abs().mean() * 255 * 0.27 < 0.1
