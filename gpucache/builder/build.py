@@ -149,10 +149,10 @@ def build_cache(
         if schema == "preference":
             chosen = for_pairs(chosen)
     vision = chosen.training.vision
-    if store == "fit" and vision.pixels is None:
+    if store != "raw" and vision.pixels is None:
         takes_images = has_images(chosen.encoder.processor)
         reason = "runs its stock processor at load time" if takes_images else "takes no images"
-        raise OptionError(f"store='fit' does not apply: this model {reason}.")
+        raise OptionError(f"store={store!r} does not apply: this model {reason}.")
     job = Job(
         out=folder,
         model=os.fspath(model) if is_name(model) else _name_of(chosen.encoder.processor or recipe),

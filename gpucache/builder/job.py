@@ -22,7 +22,7 @@ class ImagePolicy:
     max_image_bytes: int = POLICY_DEFAULTS["max_image_bytes"]
 
     def __post_init__(self) -> None:
-        require_choice("store", self.store, ("raw", "fit"))
+        require_choice("store", self.store, ("raw", "fit", "pixels"))
         require_choice("exif", self.exif, ("apply", "ignore"))
         require_integers(1, max_image_pixels=self.max_image_pixels, max_image_bytes=self.max_image_bytes)
 

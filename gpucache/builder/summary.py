@@ -6,17 +6,16 @@ from pathlib import Path
 
 from gpucache._text import counted, human_bytes, printable
 from gpucache.builder.first_sample import first_sample
+from gpucache.builder.store_advice import store_advice
 from gpucache.recipes.registry import is_built_in, restore_recipe, shown_name
 from gpucache.store.manifest import (
-    FITTED_BYTES_NOTE,
     LABELS_NOTE,
-    RAW_BYTES_NOTE,
     REJECTED,
+    SIZE_NOTES,
     UNKNOWN_LABELS_NOTE,
     Manifest,
 )
 
-_FIT_WORTH_MENTIONING = 4  # times smaller
 _UNKNOWN_WORTH_A_WARNING = 0.005  # of the labels
 _OF_THE_GENERAL_PATH = "Lengths were learned from the stock processor, which finishes each batch's pictures."
 _OF_THE_SLOW_PATH = "This is the slow path: lengths are unknown, and the stock processor runs on every batch."
@@ -27,8 +26,7 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
     rejected = counted(manifest.rejected, "rows rejected")
     if manifest.rejected:
         rejected += f", listed in {folder / REJECTED}"
-    notes = dict(manifest.notes)
-    raw_bytes, fitted_bytes = notes.pop(RAW_BYTES_NOTE, 0), notes.pop(FITTED_BYTES_NOTE, 0)
+    notes = {note: count for note, count in manifest.notes.items() if note not in SIZE_NOTES}
     unknown_labels, labels = notes.pop(UNKNOWN_LABELS_NOTE, 0), notes.pop(LABELS_NOTE, 0)
     lines = [
         f"{counted(manifest.samples, 'samples')}, {counted(manifest.images, 'images')}, "
@@ -38,12 +36,7 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
         *(f"  {count:,} {kind}" for kind, count in manifest.rejections.items()),
         *(counted(count, note) for note, count in notes.items()),
     ]
-    if manifest.policies["store"] == "raw" and raw_bytes > _FIT_WORTH_MENTIONING * fitted_bytes:
-        lines.append(
-            "The pictures are far larger than the model uses: --store fit would keep about "
-            f"{human_bytes(fitted_bytes)} of {human_bytes(raw_bytes)}, "
-            "and every epoch would decode that much less."
-        )
+    lines += store_advice(manifest)
     if unknown_labels > _UNKNOWN_WORTH_A_WARNING * labels:
         lines.append(
             f"Warning: {unknown_labels / labels:.1%} of the labels are the unknown token, <unk>, "

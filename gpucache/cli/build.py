@@ -84,14 +84,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--store",
-        choices=["raw", "fit"],
-        help="raw keeps images byte for byte (default); fit shrinks them to the model's size",
+        choices=["raw", "fit", "pixels"],
+        help="raw keeps images byte for byte (default); fit shrinks them to the model's size, as JPEGs; "
+        "pixels does so without encoding them",
     )
     add(
         "--max-pixels",
         type=int,
         metavar="N",
-        help="Qwen-VL's default budget for one image, and the size that fit stores",
+        help="Qwen-VL's default budget for one image, and the size that fit and pixels store",
     )
     add("--exif", choices=["apply", "ignore"], help="EXIF orientation; default: apply")
     add(

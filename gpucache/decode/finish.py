@@ -144,7 +144,7 @@ def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> 
 
 def _three_channels(pictures: torch.Tensor) -> torch.Tensor:
     """Contiguous. On a CPU, three long copies are faster than one whose inner loop has three steps."""
-    if pictures.shape[-1] == 3 or pictures.is_cuda:
+    if pictures.is_cuda or (pictures.shape[-1] == 3 and pictures.stride(-1) == 1):
         return pictures[..., :3].contiguous()
     packed = pictures.new_empty((*pictures.shape[:-1], 3))
     for channel in range(3):

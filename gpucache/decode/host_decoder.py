@@ -16,6 +16,7 @@ from gpucache.decode.pictures import is_jpeg, open_stored
 from gpucache.decode.resizers import PILLOW_FILTERS, Resizer, Step, fastest_resizer
 from gpucache.decode.routes import WHOLE, Size, Stop, box_of, harmless_reduction, route, size_after
 from gpucache.recipes.geometry import Filter
+from gpucache.store.planes import is_planes, planes_of
 
 _GIANT_PIXELS = 32_000_000
 
@@ -56,6 +57,8 @@ class HostDecoder:
         """
         size, resizes = (image.height, image.width), passes(image)
         if not is_jpeg(image.data):
+            if is_planes(image.data):
+                return self._whole_steps(partial(_interleave, planes_of(image.data)), image, views)
             if image.height * image.width > _GIANT_PIXELS:
                 return [partial(self._decode_giant, image, views)]
             return self._whole_steps(partial(_decode_by_pillow, image.data), image, views)
@@ -117,6 +120,11 @@ class HostDecoder:
 def _run(steps: Sequence[Step]) -> None:
     for step in steps:
         step()
+
+
+def _interleave(planes: Bytes, buffer: Bytes) -> None:
+    for channel, plane in enumerate(planes):
+        buffer[..., channel] = plane
 
 
 def _decode_by_pillow(data: Bytes, buffer: Bytes) -> None:

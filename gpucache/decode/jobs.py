@@ -77,8 +77,8 @@ def _passes(height: int, width: int, orientation: int, resizes: tuple[Resize, ..
         down = _as_stored(Pass(DOWN, resize.height, top, bottom), orientation)
         across = _as_stored(Pass(ACROSS, resize.width, left, right), orientation)
         # Pillow resizes the whole picture and crops afterwards, so its choice follows the uncropped size.
-        height_lost = height - round(resize.height / (bottom - top))
-        width_lost = width - round(resize.width / (right - left))
+        new_height, new_width = resize.size_before_crop
+        height_lost, width_lost = height - new_height, width - new_width
         is_down_first = _PILLOW_CHOOSES_ORDER and height_lost > max(0, 2 * width_lost)
         found.append((down, across) if is_down_first else (across, down))
         height, width = resize.height, resize.width

@@ -6,15 +6,18 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from gpucache._numbers import Bytes
 from gpucache.decode.jobs import ACROSS, FIRST_TRANSPOSED, FLIPS, EncodedImage
+from gpucache.store.planes import is_planes, planes_of
 
 
 def is_jpeg(data: Bytes) -> bool:
-    """A cache holds only JPEG and PNG."""
-    return bool(data[0] == 0xFF)
+    """A cache holds only JPEG, PNG and planes."""
+    return data.item(0) == 0xFF
 
 
 def open_stored(data: Bytes) -> Image.Image:
     """Not through `Image.open`, whose limit on pixels is not the one that the build applied."""
+    if is_planes(data):
+        return Image.merge("RGB", [Image.fromarray(plane) for plane in planes_of(data)])
     reader = JpegImagePlugin.JpegImageFile if is_jpeg(data) else PngImagePlugin.PngImageFile
     return reader(io.BytesIO(data.data))
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpucache.decode.jobs import ACROSS, Pass, Passes
+from gpucache.decode.jobs import ACROSS, DOWN, Pass, Passes
 from gpucache.decode.resizers import Box
 
 Size = tuple[int, int]
@@ -48,6 +48,19 @@ def harmless_reduction(size: Size, resize: Sequence[Pass]) -> int:
     # How many stored pixels become one, along the axis that shrinks less.
     shrinkage = min(size[each.axis] * (each.stop - each.start) / each.size for each in resize)
     return next((reduction for reduction in (8, 4, 2) if shrinkage >= reduction * _LEAST_OVERSAMPLING), 1)
+
+
+@functools.lru_cache(_REMEMBERED)
+def plain_crop(size: Size, resizes: Passes) -> tuple[slice, slice] | None:
+    """The lines and the columns to keep, if the resizes come down to that."""
+    kept = {}
+    for one_pass in resizes[0]:
+        start, stop = one_pass.start * size[one_pass.axis], one_pass.stop * size[one_pass.axis]
+        first = round(start)
+        if abs(start - first) + abs(stop - first - one_pass.size) > 1 / _BOX_STEPS:
+            return None
+        kept[one_pass.axis] = slice(first, first + one_pass.size)
+    return (kept[DOWN], kept[ACROSS]) if len(resizes) == 1 else None
 
 
 def size_after(one_pass: Pass, size: Size) -> Size:

@@ -195,9 +195,10 @@ def _checked_choice(
 
 def _require_enough_stored_pixels(cache: Cache, built: TrainingRecipe, max_pixels: int | None) -> None:
     stored_for = built.limits.get("max_pixels") or 0
-    if max_pixels and max_pixels > stored_for and cache.manifest.policies["store"] == "fit":
+    store = cache.manifest.policies["store"]
+    if max_pixels and max_pixels > stored_for and store != "raw":
         raise OptionError(
             f"max_pixels={max_pixels:,} is more than the {stored_for:,} that the images in "
-            f"{cache.folder} were shrunk for by --store fit. "
+            f"{cache.folder} were shrunk for by --store {store}. "
             f"Rebuild with --max-pixels {max_pixels} --overwrite."
         )

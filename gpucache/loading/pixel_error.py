@@ -35,8 +35,8 @@ def pillow_views(picture: Image.Image, geometry: Geometry, filter: Filter) -> li
     """As processors do it: the whole picture is resized, and cropped afterwards."""
     results = []
     for resize in geometry.resizes:
-        top, left, bottom, right = resize.box
-        height, width = round(resize.height / (bottom - top)), round(resize.width / (right - left))
+        top, left, _, _ = resize.box
+        height, width = resize.size_before_crop
         picture = picture.resize((width, height), PILLOW_FILTERS[filter])
         if (height, width) != resize.size:
             x, y = round(left * width), round(top * height)

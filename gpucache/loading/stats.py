@@ -10,7 +10,7 @@ _WARN_AFTER_BATCHES = 50
 _WARN_AFTER_SECONDS = 30.0
 _ADVICE = {
     "read": "Reading is the slow stage: move the cache to a faster disk, or build it with --store fit.",
-    "decode": "Decoding is the slow stage: raise num_threads, use DALI on a GPU, or build with --store fit.",
+    "decode": "Decoding is the slow stage: raise num_threads, use DALI on a GPU, or use --store pixels.",
 }
 
 

@@ -26,6 +26,12 @@ class Resize(NamedTuple):
     def size(self) -> tuple[int, int]:
         return self.height, self.width
 
+    @property
+    def size_before_crop(self) -> tuple[int, int]:
+        """Of the whole picture, at this scale."""
+        top, left, bottom, right = self.box
+        return round(self.height / (bottom - top)), round(self.width / (right - left))
+
 
 class Geometry(NamedTuple):
     """What becomes of a picture of one size."""

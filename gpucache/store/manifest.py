@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpucache.errors import CacheError
+from gpucache.store import planes
 from gpucache.store.files import File, damaged, file_from_stored, file_to_stored, open_inside
 from gpucache.store.settings import FIRST_ENCODER_VERSION, Settings, digest, stored_policies
 
 FORMAT_VERSION = 2
 # What this reader understands of the features that a manifest can require.
-KNOWN_FEATURES: frozenset[str] = frozenset()
+KNOWN_FEATURES = frozenset({planes.FEATURE})
 MANIFEST = "manifest.json"
 REJECTED = "rejected.jsonl"
 MARKER = ".gpucache"
@@ -20,6 +21,8 @@ MARKER = ".gpucache"
 # These sums are kept among the notes, whose other keys are text for the summary.
 RAW_BYTES_NOTE = "image bytes"
 FITTED_BYTES_NOTE = "image bytes if fitted"
+PIXEL_BYTES_NOTE = "image bytes as pixels"
+SIZE_NOTES = RAW_BYTES_NOTE, FITTED_BYTES_NOTE, PIXEL_BYTES_NOTE
 UNKNOWN_LABELS_NOTE = "labels that are the unknown token"
 LABELS_NOTE = "labels"  # only beside the one above
 UNANSWERED_NOTE = "rows have no answer: training leaves them out, and prompts_only=True gives them"

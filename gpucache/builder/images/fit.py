@@ -20,10 +20,8 @@ _TYPICAL_BYTES_PER_PIXEL = 0.6
 
 def needed_size(upright_size: tuple[int, int], geometry: Geometry) -> tuple[int, int]:
     """Upright, and before any crop, so that the loader's geometry applies unchanged."""
-    first = geometry.resizes[0]
-    top, left, bottom, right = first.box
-    height, width = upright_size
-    return min(height, round(first.height / (bottom - top))), min(width, round(first.width / (right - left)))
+    height, width = map(min, upright_size, geometry.resizes[0].size_before_crop)
+    return height, width
 
 
 def estimated_bytes(upright_size: tuple[int, int], raw_bytes: int, geometry: Geometry) -> int:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucache._numbers import clamp
-from gpucache.builder.images import fit
+from gpucache.builder.images import fit, pixels
 from gpucache.builder.images.catalogue import Catalogue, KnownImage, Lookup, content_key, file_key
 from gpucache.builder.images.check import OUT_OF_MEMORY, UNSUPPORTED, StoredImage, check_image
+from gpucache.builder.images.stores import STORES, is_original
 from gpucache.builder.job import Job
 from gpucache.builder.overlap import MOST_IN_FLIGHT, Overlapper
 from gpucache.builder.read.chunks import Chunk
@@ -21,7 +22,7 @@ from gpucache.recipes.geometry import Geometry
 from gpucache.sources.storage import Storage
 from gpucache.store.hashes import image_hash
 from gpucache.store.index import IMAGE
-from gpucache.store.manifest import FITTED_BYTES_NOTE, RAW_BYTES_NOTE
+from gpucache.store.manifest import FITTED_BYTES_NOTE, PIXEL_BYTES_NOTE, RAW_BYTES_NOTE
 from gpucache.store.parts import Failure, ImageShard, PartImages, hashes_in
 from gpucache.store.shard_reader import ShardReader
 from gpucache.store.shard_writer import ShardWriter
@@ -47,11 +48,12 @@ class ImageWriter:
         self._catalogue = catalogue
         self._storage = Storage(job.storage_options)
         self._overlapper = Overlapper()
+        self._store = STORES[job.images.store]
 
     def write(self, chunk: Chunk) -> PartImages:
         files = chunk.new_images
-        pixels = self._job.recipe.training.vision.pixels
-        shrinker = HostDecoder(pixels.filter) if pixels and self._job.images.store == "fit" else None
+        layout = self._job.recipe.training.vision.pixels
+        decoder = HostDecoder(layout.filter) if layout and self._job.images.store != "raw" else None
         stamps, failures, written_places = [], [], []
         entries = np.zeros(len(files), IMAGE)  # a rejected image keeps its number, with a size of 0
         shards: dict[ImageShard, int] = {}
@@ -61,7 +63,7 @@ class ImageWriter:
             for place, (file, found_hash, found) in enumerate(self._found(files)):
                 stamps.append(ImageStamp(file.locations, file.size, file.version, found_hash, retry=False))
                 try:
-                    image = self._prepare(file, found, shrinker)
+                    image = self._prepare(file, found, decoder)
                 except RowError as error:
                     stamps[-1] = stamps[-1]._replace(retry=error.kind in _MAY_PASS)
                     failures.append(Failure(chunk.first_image + place, error.kind, error.detail))
@@ -80,9 +82,9 @@ class ImageWriter:
                     entries[place] = image.kept.entry[0]
                     entries["shard"][place] = shards.setdefault(image.kept.shard, len(shards))
                 notes[RAW_BYTES_NOTE] += image.raw_bytes
-                notes[FITTED_BYTES_NOTE] += fit.estimated_bytes(
-                    image.upright_size, image.raw_bytes, self._geometry(image.upright_size)
-                )
+                geometry = self._geometry(image.upright_size)
+                notes[FITTED_BYTES_NOTE] += fit.estimated_bytes(image.upright_size, image.raw_bytes, geometry)
+                notes[PIXEL_BYTES_NOTE] += pixels.stored_bytes(image.upright_size, geometry)
                 for note in stored.notes:
                     notes[note] += 1
                     noted[note].append(place)
@@ -131,25 +133,24 @@ class ImageWriter:
         known = self._usable(lookup.find(content_key(file.cached_hash)))
         if known is None:
             raise DataError(
-                "The source cache was built with --store fit, and its images were shrunk for another model "
-                f"or max_pixels than those of {self._job.model}. Build from the original files, or from a "
-                "cache with --store raw. For a model of the same sizes, pass --store fit."
+                "The source cache was built with --store fit or pixels, and its images were made for another "
+                f"store, model or max_pixels than those of {self._job.model}. Build from the original files, "
+                "or from a cache with --store raw. For a model of the same sizes, pass the source's --store."
             )
         return known
 
     def _usable(self, known: KnownImage | None) -> KnownImage | None:
-        """An image that was shrunk serves only where it would be shrunk in just that way."""
+        """An image that was converted serves only where it would be converted in just that way."""
         if known is None:
             return None
         upright_size, stored = _sizes_in(known.entry, known.notes)
-        if stored.upright_size == upright_size:
+        if is_original(stored, upright_size):
             return known
-        pixels = self._job.recipe.training.vision.pixels
-        if self._job.images.store != "fit" or not (pixels and self._catalogue):
+        layout = self._job.recipe.training.vision.pixels
+        if not (layout and self._catalogue) or self._catalogue.filter not in (None, layout.filter):
             return None
         with contextlib.suppress(RowError):
-            needed = fit.needed_size(upright_size, self._geometry(upright_size))
-            if needed == stored.upright_size and self._catalogue.filter in (None, pixels.filter):
+            if self._store.is_final(stored, upright_size, self._geometry(upright_size)):
                 return known
         return None
 
@@ -168,7 +169,7 @@ class ImageWriter:
         return RowError("image too large", f"{_name(file)} is over {most:,} bytes; raise --max-image-bytes")
 
     def _prepare(
-        self, file: ImageFile, found: bytes | KnownImage | RowError, shrinker: HostDecoder | None
+        self, file: ImageFile, found: bytes | KnownImage | RowError, decoder: HostDecoder | None
     ) -> _Prepared:
         if isinstance(found, RowError):
             raise found
@@ -178,18 +179,19 @@ class ImageWriter:
                 image = _Prepared(stored.upright_size, len(stored.content), stored, kept=None)
             else:
                 upright_size, stored = _sizes_in(found.entry, found.notes)
-                image = _Prepared(upright_size, int(found.entry["size"][0]), stored, kept=found)
+                raw_bytes = int(found.entry["size"][0]) if is_original(stored, upright_size) else file.size
+                image = _Prepared(upright_size, raw_bytes, stored, kept=found)
             geometry = self._geometry(image.upright_size)
         except RowError as error:
             has_remedy = ";" in error.detail
             remedy = "" if has_remedy else "; replace the image or remove the row"
             raise RowError(error.kind, f"{_name(file)}: {error.detail}{remedy}") from None
-        if shrinker is None or fit.needed_size(image.upright_size, geometry) == stored.upright_size:
+        if decoder is None or self._store.is_final(stored, image.upright_size, geometry):
             return image
         if image.kept is not None:
             stored = stored._replace(content=self._content_of(image.kept))
-        shrunk = fit.shrink(stored, geometry, shrinker)
-        return image if shrunk is stored else image._replace(stored=shrunk, kept=None)
+        converted = self._store.convert(stored, geometry, decoder)
+        return image if converted is stored else image._replace(stored=converted, kept=None)
 
     def _content_of(self, known: KnownImage) -> bytes:
         entry = known.entry.copy()

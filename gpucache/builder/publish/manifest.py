@@ -11,6 +11,7 @@ from gpucache.builder.publish.assembly import Assembly
 from gpucache.builder.reuse.freshness import source_stamps
 from gpucache.builder.tokens.vocabulary import spellings
 from gpucache.sources.source import Source
+from gpucache.store import planes
 from gpucache.store.expansions import EXPANSIONS, write_expansions
 from gpucache.store.index import Index, scan
 from gpucache.store.manifest import LABELS_NOTE, UNANSWERED_NOTE, UNKNOWN_LABELS_NOTE, Manifest
@@ -59,6 +60,7 @@ def make_manifest(
     notes.update(_ignored_key_notes(sources))
 
     return Manifest(
+        requires=(planes.FEATURE,) if job.images.store == "pixels" else (),
         identity=provenance.digest(assembly.content_hashes),
         model=extended.model if extended else job.model,
         context_length=job.context_length,

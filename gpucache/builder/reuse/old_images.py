@@ -11,7 +11,7 @@ from gpucache.builder.images.catalogue import Catalogue, Listing, content_key, f
 from gpucache.builder.job import Job
 from gpucache.errors import CacheError, OptionError
 from gpucache.store.files import File, damaged, new_path
-from gpucache.store.manifest import FITTED_BYTES_NOTE, RAW_BYTES_NOTE, Manifest
+from gpucache.store.manifest import SIZE_NOTES, Manifest
 from gpucache.store.parts import ImageShard, PartImages, read_part
 from gpucache.store.settings import POLICY_DEFAULTS
 from gpucache.store.verify import is_whole
@@ -34,7 +34,7 @@ def catalogue_of(
         return None
     shards: dict[ImageShard, int] = {}
     filters = {
-        cache.manifest.settings.get("filter") for cache in caches if cache.manifest.policies["store"] == "fit"
+        cache.manifest.settings.get("filter") for cache in caches if cache.manifest.policies["store"] != "raw"
     }
     path = write_listings(job.out, (listing for cache in caches for listing in cache.listings(shards)))
     return Catalogue(path, list(shards), filter=filters.pop() if len(filters) == 1 else None)
@@ -57,10 +57,7 @@ class _OldCache:
                     raise
                 continue
             # Format 1 counts what was done to its images, and does not say to which.
-            has_untold_notes = images.noted is None and images.notes.keys() - {
-                RAW_BYTES_NOTE,
-                FITTED_BYTES_NOTE,
-            }
+            has_untold_notes = images.noted is None and images.notes.keys() - SIZE_NOTES
             if self._is_source or not has_untold_notes:
                 yield from self._of_part(images, shards)
 

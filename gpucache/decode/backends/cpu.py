@@ -1,12 +1,18 @@
 """The `cpu` backend: decodes on the calling thread, and uploads uint8."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
+import torch
+
+from gpucache._numbers import Bytes
 from gpucache.decode.backends.protocol import BackendOptions, Views
 from gpucache.decode.host_decoder import HostDecoder
-from gpucache.decode.jobs import EncodedImage
+from gpucache.decode.jobs import EncodedImage, passes
 from gpucache.decode.layout import Run
+from gpucache.decode.routes import plain_crop
 from gpucache.errors import DecodeError
+from gpucache.store.planes import is_planes, planes_of
 
 
 class CpuBackend:
@@ -27,9 +33,29 @@ class CpuBackend:
         """Its buffers belong to the threads, and end with them."""
 
     def _decode_run(self, images: Sequence[EncodedImage]) -> Views:
+        ready = list(map(_ready_planes, images))
+        if any(planes is not None for planes in ready):
+            return [self._as_planes(images, ready)]
         views = [self._stream.staging((len(images), *size, 4)) for size in images[0].view_sizes()]
-        by_image = zip(*(view.numpy() for view in views), strict=True)
-        all_steps = list(map(self._decoder.steps, images, by_image))
+        self._decode_into(images, zip(*(view.numpy() for view in views), strict=True))
+        return [self._stream.upload(view) for view in views]
+
+    def _as_planes(self, images: Sequence[EncodedImage], ready: list[Bytes | None]) -> torch.Tensor:
+        """Planes stay planes, from which the finishing stage writes fastest. Any others follow them."""
+        ((height, width),) = images[0].view_sizes()
+        all_planes = []
+        for image, planes in zip(images, ready, strict=True):
+            if planes is None:
+                pixels = np.empty((height, width, 4), np.uint8)
+                self._decode_into([image], [[pixels]])
+                planes = pixels.transpose(2, 0, 1)[:3]
+            all_planes.append(planes)
+        staged = self._stream.staging((3, len(images) * height, width))
+        np.concatenate(all_planes, axis=1, out=staged.numpy())
+        return self._stream.upload(staged).view(3, len(images), height, width).permute(1, 2, 3, 0)
+
+    def _decode_into(self, images: Sequence[EncodedImage], all_views: Iterable[Sequence[Bytes]]) -> None:
+        all_steps = list(map(self._decoder.steps, images, all_views))
         for image, steps in zip(images, all_steps, strict=True):
             try:
                 for step in steps:
@@ -39,4 +65,10 @@ class CpuBackend:
                     f"An image of sample {image.sample_id} does not decode ({error}). "
                     "Run `gpucache verify --decode`."
                 ) from error
-        return [self._stream.upload(view) for view in views]
+
+
+def _ready_planes(image: EncodedImage) -> Bytes | None:
+    """If it is stored as planes, and needs a crop at most."""
+    if not is_planes(image.data) or (crop := plain_crop((image.height, image.width), passes(image))) is None:
+        return None
+    return planes_of(image.data)[:, crop[0], crop[1]]

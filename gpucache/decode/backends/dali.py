@@ -10,6 +10,7 @@ from gpucache.decode.backends.dali_memory import MOST_IMAGES_PER_CALL, decoder_t
 from gpucache.decode.backends.protocol import BackendOptions, Views
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.layout import Run
+from gpucache.store.planes import is_planes
 
 # DALI repeats a picture's edge where Pillow ignores it, which shows in pictures that are nearly all edge.
 _SHORTEST_EDGE = 32
@@ -31,7 +32,7 @@ class DaliBackend:
 
     def accepts(self, image: EncodedImage) -> bool:
         is_giant = image.height * image.width > self._options.largest_pixels
-        return not is_giant and min(image.height, image.width) >= _SHORTEST_EDGE
+        return not is_giant and not is_planes(image.data) and min(image.height, image.width) >= _SHORTEST_EDGE
 
     def decode(self, runs: Sequence[Run]) -> list[Views]:
         decoded = [self._empty_views(run) for run in runs]

@@ -12,7 +12,8 @@ from gpucache.decode.stream import SideStream
 from gpucache.recipes.geometry import Filter
 
 # A run's pictures: for each of `view_sizes()`, a uint8 tensor of (images, height, width, channels) on the
-# stream's device. The channels are RGB, and a fourth is ignored. The pictures are not yet turned upright.
+# stream's device. The channels are RGB, and a fourth is ignored. Three may lie in planes. The pictures are
+# not yet turned upright.
 Views = list[torch.Tensor]
 
 
