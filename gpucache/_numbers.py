@@ -1,5 +1,6 @@
 """The array types and the arithmetic that every layer shares."""
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ Flags = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
 
 Whole = TypeVar("Whole", int, Ints)
+Sliced = TypeVar("Sliced", list[Any], Ints)
 
 
 def ceil_div(dividend: Whole, divisor: int) -> Whole:
@@ -30,3 +32,9 @@ def places_in(starts: Ints, lengths: Ints) -> Ints:
     """All the numbers of these ranges, one range after another."""
     # A range that begins at `start` begins at the sum of the earlier lengths in the result.
     return np.asarray(np.arange(lengths.sum()) + (starts - starts_of(lengths)).repeat(lengths))
+
+
+def in_pieces(whole: Sliced, lengths: NDArray[np.integer[Any]]) -> Iterator[Sliced]:
+    """Consecutive slices of these lengths, with no Python run for each."""
+    ends: list[int] = lengths.cumsum(dtype=np.int64).tolist()
+    return map(whole.__getitem__, map(slice, [0, *ends], ends))

@@ -10,7 +10,7 @@ from gpucache.decode.layout import Run
 from gpucache.recipes.geometry import Pixels
 
 # On a CPU, each slab goes through all of its passes while it is still in the core's cache.
-_SLAB_VALUES = 1 << 20
+_SLAB_VALUES = 1 << 19
 _NARROW = 64  # pixels, of a cell
 
 
@@ -24,12 +24,12 @@ class Finisher:
 
     def __init__(self, pixels: Pixels, device: torch.device) -> None:
         self._pixels = pixels
-        mean = torch.tensor(pixels.mean, dtype=torch.float64, device="cpu").view(3, 1)
-        std = torch.tensor(pixels.std, dtype=torch.float64, device="cpu").view(3, 1)
+        mean = torch.tensor(pixels.mean, dtype=torch.float64, device="cpu").view(3, 1, 1, 1)
+        std = torch.tensor(pixels.std, dtype=torch.float64, device="cpu").view(3, 1, 1, 1)
         self._scale = (1 / (255 * std)).to(device, torch.float32)
         self._shift = (-mean / std).to(device, torch.float32)
-        place_values = torch.tensor([1, 1 << 8, 1 << 16], dtype=torch.int32, device=device).view(3, 1)
-        self._channel_masks = 255 * place_values.view(3, 1, 1, 1)
+        place_values = torch.tensor([1, 1 << 8, 1 << 16], dtype=torch.int32, device=device).view(3, 1, 1, 1)
+        self._channel_masks = 255 * place_values
         self._masked_scale = self._scale / place_values
 
     def finish(self, run: Run, views: Sequence[torch.Tensor], canvas: torch.Tensor) -> None:
@@ -70,7 +70,7 @@ class Finisher:
         for first in range(0, len(targets), bands_per_slab):
             slab = lines[:, first * band_height : (first + bands_per_slab) * band_height]
             planes = torch.empty((3, *slab.shape[1:]), dtype=torch.float32, device=cells.device)
-            self._normalise(slab.unsqueeze(1), planes.unsqueeze(1), planes.view(3, -1), masked)
+            self._normalise(slab[None, :, None], planes[None, :, None], masked)
             split = planes.to(cells.dtype).view(torch.uint8).numpy().view(line_of_patch)
             split = split.reshape(3, -1, merge, cell_height, squares, merge, 1)
             in_cell_order = split.transpose(band, square, cell_down, cell_across, channel, frame, y)
@@ -94,14 +94,12 @@ class Finisher:
     def _write(self, pictures: torch.Tensor, cells: torch.Tensor) -> None:
         masked = pictures.shape[-1] == 4 and not cells.is_cuda
         bands = self._cut_into_bands(pictures.view(torch.int32) if masked else pictures[..., :3])
-        cells_per_band = len(cells) // len(bands)
-        if cells.is_cuda:
-            bands_per_slab = len(bands)
-        else:
-            bands_per_slab = max(1, _SLAB_VALUES * len(bands) // cells.numel())
-        for first in range(0, len(bands), bands_per_slab):
-            end = first + bands_per_slab
-            self._write_slab(bands[first:end], cells[first * cells_per_band : end * cells_per_band], masked)
+        # Half precision is rounded once, at the end.
+        values = cells if cells.dtype == torch.float32 else torch.empty_like(cells, dtype=torch.float32)
+        by_band = values.view(*bands.shape[:4], 3, self._pixels.frames, *self._pixels.cell)
+        self._normalise(bands, by_band, masked)
+        if values is not cells:
+            cells.copy_(values)
 
     def _cut_into_bands(self, pictures: torch.Tensor) -> torch.Tensor:
         """A view of the pictures whose order is that of the cells.
@@ -118,21 +116,16 @@ class Finisher:
         in_cell_order = split.permute(band, square, cell_down, cell_across, channel, y, x)
         return in_cell_order.unsqueeze(-3)  # the frames, which are all alike
 
-    def _write_slab(self, slab: torch.Tensor, cells: torch.Tensor, masked: bool) -> None:
-        # Half precision is rounded once, at the end.
-        values = cells if cells.dtype == torch.float32 else torch.empty_like(cells, dtype=torch.float32)
-        squares = slab.shape[:4]
-        unflattened = values.view(*squares, 3, self._pixels.frames, *self._pixels.cell)
-        self._normalise(slab, unflattened, values, masked)
-        if values is not cells:
-            cells.copy_(values)
-
-    def _normalise(self, levels: torch.Tensor, out: torch.Tensor, flat: torch.Tensor, masked: bool) -> None:
-        """`out` ends in (channel, frame, y, x), and `flat` is a view of it with the last three as one."""
-        if masked:
-            levels = torch.bitwise_and(levels.expand_as(out), self._channel_masks, out=out.view(torch.int32))
-        out.copy_(levels)
-        flat.mul_(self._masked_scale if masked else self._scale).add_(self._shift)
+    def _normalise(self, levels: torch.Tensor, out: torch.Tensor, masked: bool) -> None:
+        """`out` ends in (channel, frame, y, x). It is cut into slabs along its first axis."""
+        size = len(out) if out.is_cuda else max(1, _SLAB_VALUES * len(out) // out.numel())
+        scale = self._masked_scale if masked else self._scale
+        slabs, sources = out.split(size), levels.expand_as(out).split(size)
+        integers = out.view(torch.int32).split(size) if masked else sources
+        for slab, source, as_integers in zip(slabs, sources, integers, strict=True):
+            if masked:
+                torch.bitwise_and(source, self._channel_masks, out=as_integers)
+            slab.copy_(as_integers).mul_(scale).add_(self._shift)
 
 
 def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> None:

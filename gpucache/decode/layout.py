@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpucache.decode.jobs import EncodedImage
-from gpucache.recipes.geometry import Pixels
+from gpucache.recipes.geometry import Geometry, Pixels
 from gpucache.recipes.visions.protocol import Vision
 
 
@@ -14,6 +14,9 @@ class Placed(NamedTuple):
     image: EncodedImage
     first_cell: int
     cells: int
+    view_size: (
+        tuple[int, int] | None
+    )  # None with several views, whose cells another image's would come between
 
 
 class Layout(NamedTuple):
@@ -29,53 +32,52 @@ class Run(NamedTuple):
     first_cell: int
 
 
+class _Chain(NamedTuple):
+    geometry: Geometry
+    cells: int
+    room: int  # the cells that it takes up, padding included
+    view_size: tuple[int, int] | None
+
+
 def lay_out(sequences: Sequence[Sequence[EncodedImage]], vision: Vision, pixels: Pixels) -> Layout:
     """Each sequence's images follow one another, from the cell at which the vision starts that sequence."""
-    by_sequence = [_placed_from_zero(images, vision, pixels) for images in sequences]
-    cells_per_sequence = [cells for _, cells in by_sequence]
+    # Images of one size share their geometry, which is then looked at once.
+    distinct = {id(image.geometry): image.geometry for images in sequences for image in images}
+    chains = {key: _chains_of(geometry, vision, pixels) for key, geometry in distinct.items()}
+    room = {key: sum(chain.room for chain in of_image) for key, of_image in chains.items()}
+    cells_per_sequence = [sum([room[id(image.geometry)] for image in images]) for images in sequences]
     shape, starts = vision.canvas(cells_per_sequence)
-    placed = [
-        Placed(each.image, start + each.first_cell, each.cells)
-        for (of_sequence, _), start in zip(by_sequence, starts, strict=True)
-        for each in of_sequence
-    ]
+    placed = []
+    for images, next_cell in zip(sequences, starts, strict=True):
+        for image in images:
+            for chain in chains[id(image.geometry)]:
+                part = image if chain.geometry is image.geometry else image._replace(geometry=chain.geometry)
+                placed.append(Placed(part, next_cell, chain.cells, chain.view_size))
+                next_cell += chain.room
     return Layout(shape, placed, cells_per_sequence)
 
 
-def _placed_from_zero(
-    images: Sequence[EncodedImage], vision: Vision, pixels: Pixels
-) -> tuple[list[Placed], int]:
-    """And the cells that they take up, padding included."""
-    placed = []
-    next_cell = 0
-    for image in images:
-        for geometry in vision.chains(image.geometry):
-            cells = pixels.cells(*geometry.views)
-            part = image if geometry is image.geometry else image._replace(geometry=geometry)
-            placed.append(Placed(part, next_cell, cells))
-            next_cell += pixels.cells_per_image or cells
-    return placed, next_cell
+def _chains_of(whole: Geometry, vision: Vision, pixels: Pixels) -> list[_Chain]:
+    chains = []
+    for geometry in vision.chains(whole):
+        cells = pixels.cells(*geometry.views)
+        view_size = geometry.resizes[-1].size if geometry.outputs == 1 else None
+        chains.append(_Chain(geometry, cells, pixels.cells_per_image or cells, view_size))
+    return chains
 
 
 def runs_of(images: Sequence[Placed], longest: int) -> list[Run]:
     """One torch call finishes a whole run, so long runs keep Python out of the way."""
     runs: list[Run] = []
-    previous = None
-    for placed in images:
-        if previous is not None and len(runs[-1].images) < longest and _continues(previous, placed):
-            runs[-1].images.append(placed.image)
+    to_continue = None  # what an image must have to join the last run
+    for image, first_cell, cells, view_size in images:
+        if (
+            view_size
+            and (first_cell, view_size, image.orientation) == to_continue
+            and len(runs[-1].images) < longest
+        ):
+            runs[-1].images.append(image)
         else:
-            runs.append(Run([placed.image], placed.first_cell))
-        previous = placed
+            runs.append(Run([image], first_cell))
+        to_continue = first_cell + cells, view_size, image.orientation
     return runs
-
-
-def _continues(previous: Placed, following: Placed) -> bool:
-    first, second = previous.image, following.image
-    return (
-        following.first_cell == previous.first_cell + previous.cells
-        and first.orientation == second.orientation
-        # With several views, one image's cells come between those of a view's pictures.
-        and first.geometry.outputs == second.geometry.outputs == 1
-        and first.geometry.resizes[-1].size == second.geometry.resizes[-1].size
-    )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import xxhash
 
 from gpucache.errors import CacheError
@@ -107,11 +108,7 @@ class MappedFile:
     def __init__(self, folder: Path, file: File, *, random_access: bool = False) -> None:
         self.path = folder / file.name
         with open_checked(folder, file) as stream:
-            self._mapping = (
-                Mapping(stream.fileno(), file.size, random_access=random_access) if file.size else None
-            )
-        self.memory = self._mapping.memory if self._mapping else memoryview(b"")
-
-    def read_ahead(self, offset: int, size: int) -> None:
-        if self._mapping:
-            self._mapping.read_ahead(offset, size)
+            mapping = Mapping(stream.fileno(), file.size, random_access=random_access)
+        self.memory = mapping.memory
+        self.bytes = np.frombuffer(mapping.memory, np.uint8)
+        self.read_ahead = mapping.read_ahead

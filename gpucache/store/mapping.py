@@ -32,6 +32,9 @@ class Mapping:
 
     def __init__(self, descriptor: int, size: int, *, random_access: bool) -> None:
         self._size = size
+        if size == 0:  # which cannot be mapped
+            self.memory = memoryview(b"")
+            return
         self._address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if self._address == _FAILED:
             number = ctypes.get_errno()
@@ -42,8 +45,10 @@ class Mapping:
         if random_access:
             _libc.madvise(self._address, size, mmap.MADV_RANDOM)
 
-    def read_ahead(self, offset: int, size: int) -> None:
+    def read_ahead(self, start: int, end: int) -> None:
         """Have the kernel start reading a range that is needed soon."""
-        end = min(offset + size, self._size)
-        for start in range(offset - offset % mmap.PAGESIZE, end, _READ_AHEAD_BYTES):
+        start -= start % mmap.PAGESIZE
+        end = min(end, self._size)
+        while start < end:
             _libc.madvise(self._address + start, min(_READ_AHEAD_BYTES, end - start), mmap.MADV_WILLNEED)
+            start += _READ_AHEAD_BYTES

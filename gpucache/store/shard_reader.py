@@ -30,20 +30,22 @@ class ShardReader:
 
     def read(self, ranges: Entries) -> list[Bytes]:
         """Read-only views of the values, each checked against its checksum."""
-        values = []
-        columns = (ranges[name].tolist() for name in ("shard", "size", "offset", "checksum"))
-        for shard, size, offset, checksum in zip(*columns, strict=True):
-            mapped = self._mapped(shard)
-            value = mapped.memory[offset : offset + size]
-            if xxhash.xxh3_64_intdigest(value) != checksum:
-                raise damaged(mapped.path, f"fails its checksum at byte {offset:,}")
-            values.append(np.frombuffer(value, np.uint8))
+        files, starts, ends = self._places(ranges)
+        values = [file.bytes[start:end] for file, start, end in zip(files, starts, ends, strict=True)]
+        found = np.array([xxhash.xxh3_64_intdigest(value.data) for value in values], np.uint64)
+        for place in np.flatnonzero(found != ranges["checksum"]).tolist():
+            raise damaged(files[place].path, f"fails its checksum at byte {starts[place]:,}")
         return values
 
     def read_ahead(self, ranges: Entries) -> None:
-        columns = (ranges[name].tolist() for name in ("shard", "size", "offset"))
-        for shard, size, offset in zip(*columns, strict=True):
-            self._mapped(shard).read_ahead(offset, size)
+        for file, start, end in zip(*self._places(ranges), strict=True):
+            file.read_ahead(start, end)
+
+    def _places(self, ranges: Entries) -> tuple[list[MappedFile], list[int], list[int]]:
+        shards = ranges["shard"].tolist()
+        mapped = {shard: self._mapped(shard) for shard in dict.fromkeys(shards)}
+        ends = ranges["offset"] + ranges["size"]
+        return [mapped[shard] for shard in shards], ranges["offset"].tolist(), ends.tolist()
 
     def _mapped(self, shard: int) -> MappedFile:
         if mapped := self._open.get(shard):

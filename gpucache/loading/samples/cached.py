@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpucache._numbers import Bytes, Ints, clamp
+from gpucache._numbers import Bytes, Ints, clamp, in_pieces, places_in, starts_of
 from gpucache.decode.jobs import EncodedImage
 from gpucache.loading.samples.protocol import About, Change, Read, Row, Sample, SampleSource
 from gpucache.recipes.composed import Limits, TrainingRecipe
@@ -112,23 +112,23 @@ class CachedSamples(SampleSource):
 
     def _samples(self, sample_ids: Ints, view: IndexView, stored: list[Tokens]) -> list[Sample]:
         segments = self.recipe.cut(view).apply(stored)
-        contents = self.cache.images.read(view.images)
-        heights, widths = view.images["stored_height"].tolist(), view.images["stored_width"].tolist()
-        orientations = view.images["orientation"].tolist()
-
-        samples = []
-        first_slot = 0
-        for sample_id, tokens, segment in zip(sample_ids.tolist(), stored, segments, strict=True):
-            # A segment has the geometries of the images that truncation has left, which are the first ones.
-            images = [
-                EncodedImage(
-                    contents[slot], heights[slot], widths[slot], orientations[slot], geometry, sample_id
-                )
-                for slot, geometry in enumerate(segment.geometries, first_slot)
-            ]
-            samples.append(Sample(sample_id, segment, images, tokens.prompt))
-            first_slot += len(tokens.slots)
-        return samples
+        # A segment has the geometries of the images that truncation has left, which are the first ones.
+        geometries = [segment.geometries for segment in segments]
+        counts = np.array(list(map(len, geometries)))
+        entries = view.images[places_in(starts_of(view.samples["slots"]), counts)]
+        images = list(
+            map(
+                EncodedImage,
+                self.cache.images.read(entries),
+                entries["stored_height"].tolist(),
+                entries["stored_width"].tolist(),
+                entries["orientation"].tolist(),
+                itertools.chain.from_iterable(geometries),
+                sample_ids.repeat(counts).tolist(),
+            )
+        )
+        prompts = [tokens.prompt for tokens in stored]
+        return list(map(Sample, sample_ids.tolist(), segments, in_pieces(images, counts), prompts))
 
     def _read_tokens(self, view: IndexView) -> list[Tokens]:
         records = self.cache.records.read(view.samples)
@@ -143,10 +143,6 @@ class CachedSamples(SampleSource):
 
 def tokens_of(view: IndexView, all_ids: Iterable[TokenIds]) -> list[Tokens]:
     """Each sample's IDs, with its spans and slots from the index."""
-    slot_counts, span_counts = view.samples["slots"].tolist(), view.samples["spans"].tolist()
-    slots = iter(view.slots["position"].tolist())
-    spans = zip(view.spans["start"].tolist(), view.spans["end"].tolist(), strict=True)
-    return [
-        Tokens(ids, list(itertools.islice(spans, span_count)), list(itertools.islice(slots, slot_count)))
-        for ids, slot_count, span_count in zip(all_ids, slot_counts, span_counts, strict=True)
-    ]
+    spans = in_pieces(view.spans.tolist(), view.samples["spans"])
+    slots = in_pieces(view.slots["position"].tolist(), view.samples["slots"])
+    return list(map(Tokens, all_ids, spans, slots))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpucache._numbers import Flags, Ints, places_in, starts_of
+from gpucache._numbers import Flags, Ints, in_pieces, places_in, starts_of
 from gpucache.recipes.expansion import Expansion
 from gpucache.recipes.geometry import Geometry
 from gpucache.recipes.tokens import IGNORE, Segment, Tokens
@@ -67,11 +67,11 @@ class Stretches:
         ids, labels = _joined(samples, geometries if self.samples.vision.knows_lengths else [])
         all_ids = self._take(ids, self.inputs)
         all_labels = self._take(ids, self.targets) if self.targets else self._take(labels, self.inputs)
-        first_slots = np.searchsorted(self.samples.slot_owner, np.arange(len(samples)))
-        kept_slots = _slices(first_slots, self.samples.sum_over_slots(self._slot_is_kept))
-        return list(map(Segment, all_ids, all_labels, map(geometries.__getitem__, kept_slots)))
+        is_kept = self._slot_is_kept
+        kept = list(itertools.compress(geometries, is_kept.tolist()))
+        return list(map(Segment, all_ids, all_labels, in_pieces(kept, self.samples.sum_over_slots(is_kept))))
 
-    def _take(self, joined: Ints, stretches: Sequence[Stretch]) -> list[Ints]:
+    def _take(self, joined: Ints, stretches: Sequence[Stretch]) -> Iterator[Ints]:
         """Each sample's stretches, as a view of one array."""
         sample_starts = starts_of(self.samples.length)
         starts = np.stack([sample_starts + stretch.start for stretch in stretches], axis=1).ravel()
@@ -79,7 +79,7 @@ class Stretches:
         totals = self._total(stretches)
         if not np.array_equal(totals, self.samples.length):
             joined = joined[places_in(starts, lengths)]
-        return list(map(joined.__getitem__, _slices(starts_of(totals), totals)))
+        return in_pieces(joined, totals)
 
     @property
     def _slot_is_kept(self) -> Flags:
@@ -117,7 +117,3 @@ def _joined(samples: Sequence[Tokens], geometries: Sequence[Geometry]) -> tuple[
     # Each image has moved all that follows it by one less than its length.
     ids[places_in(slots + starts_of(image_lengths - 1), image_lengths)] = np.concatenate(image_ids)
     return ids, labels.repeat(repeats)
-
-
-def _slices(starts: Ints, lengths: Ints) -> Iterator[slice]:
-    return map(slice, starts.tolist(), (starts + lengths).tolist())
