@@ -1,4 +1,4 @@
-"""The chart in docs/performance.md."""
+"""The chart in docs/performance.md. It is drawn in the scratch folder, from which it can be copied."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 def draw(path: Path, ratios: Mapping[str, float], errors: Mapping[str, str], hardware: str) -> None:
     names = sorted(ratios, key=ratios.__getitem__)
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
     colours = ["#1f6feb" if name.startswith("gpucache") else "#9aa4af" for name in names]
     bars = axes.barh(names, [ratios[name] for name in names], color=colours)

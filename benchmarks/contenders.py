@@ -76,8 +76,13 @@ class Files(Dataset[Any]):
 class Arrays(Files):
     """What FFCV's writer takes."""
 
+    def __init__(self, files: PhotoSet, *, resized: bool) -> None:
+        super().__init__(files)
+        self.resized = resized
+
     def __getitem__(self, index: int) -> Any:
-        return (np.asarray(Image.open(self.paths[index]).convert("RGB")),)
+        picture = Image.open(self.paths[index]).convert("RGB")
+        return (np.asarray(picture.resize(SIZE, Image.Resampling.BICUBIC) if self.resized else picture),)
 
 
 def ours(files: PhotoSet, shuffle: bool, store: str = "raw", **options: Any) -> Epoch:
@@ -135,19 +140,25 @@ def spdl(files: PhotoSet, shuffle: bool) -> Epoch:
     return epoch
 
 
-def ffcv(files: PhotoSet, shuffle: bool) -> Epoch:
-    """It re-encodes the pictures and has no squashing resize, so its pixels are not the model's."""
+def beton(files: PhotoSet, resized: bool, quality: int | None) -> Path:
+    return files.folder / f"{files.count}-{'resized' if resized else 'whole'}-{quality}.beton"
+
+
+def ffcv(files: PhotoSet, shuffle: bool, *, resized: bool, quality: int | None) -> Epoch:
+    """Without a `quality` it stores raw pixels. It has no squashing resize, and so crops whole pictures."""
     from ffcv.fields import RGBImageField
-    from ffcv.fields.decoders import CenterCropRGBImageDecoder
+    from ffcv.fields.decoders import CenterCropRGBImageDecoder, SimpleRGBImageDecoder
     from ffcv.loader import Loader, OrderOption
     from ffcv.transforms import NormalizeImage, ToTensor, ToTorchImage
     from ffcv.writer import DatasetWriter
 
-    path = files.folder / f"{files.count}.beton"
+    path = beton(files, resized, quality)
     if not path.exists():
-        fields = {"image": RGBImageField(write_mode="jpg", jpeg_quality=90)}
-        DatasetWriter(str(path), fields, num_workers=CORES).from_indexed_dataset(Arrays(files))
-    steps = [CenterCropRGBImageDecoder(SIZE, ratio=1), NormalizeImage(MEAN, STD, np.float32)]
+        field = RGBImageField(write_mode="jpg", jpeg_quality=quality) if quality else RGBImageField("raw")
+        writer = DatasetWriter(str(path), {"image": field}, num_workers=CORES)
+        writer.from_indexed_dataset(Arrays(files, resized=resized))
+    decoder = SimpleRGBImageDecoder() if resized else CenterCropRGBImageDecoder(SIZE, ratio=1)
+    steps = [decoder, NormalizeImage(MEAN, STD, np.float32)]
     loader = Loader(
         str(path),
         batch_size=BATCH,

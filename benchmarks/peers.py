@@ -9,39 +9,64 @@ from pathlib import Path
 from benchmarks import contenders
 from benchmarks.chart import draw
 from benchmarks.contenders import Contender, images_per_second, pixel_error
-from benchmarks.data import photo_set, twelve_megapixels
+from benchmarks.data import PhotoSet, photo_set, twelve_megapixels
 from benchmarks.harness import interleave, isolated, print_rates, ratio, run_parts
 from gpucache.bench.machine import hardware
 
-CHART = Path(__file__).parents[1] / "docs" / "peers.svg"
-PEERS: Mapping[str, tuple[str, Contender]] = {
-    "WebDataset": ("webdataset", contenders.webdataset),
-    "SPDL": ("spdl", contenders.spdl),
-    "FFCV": ("ffcv", contenders.ffcv),
-    "bare DALI, CPU operators": ("nvidia.dali", contenders.bare_dali),
+MODULES = "webdataset", "spdl", "ffcv", "nvidia.dali"
+LAZY, RAW, LIMIT = "lazy DataLoader", "gpucache", "decoding alone"
+FIT, PIXELS = "gpucache, --store fit", "gpucache, --store pixels"
+STORES = {RAW: "raw", FIT: "fit", PIXELS: "pixels"}
+OURS: Mapping[str, Contender] = {
+    name: partial(contenders.ours, store=store) for name, store in STORES.items()
 }
-LAZY, RAW, FIT, LIMIT = "lazy DataLoader", "gpucache", "gpucache, --store fit", "decoding alone"
-OURS: Mapping[str, Contender] = {RAW: contenders.ours, FIT: partial(contenders.ours, store="fit")}
+# Whether the pictures are resized beforehand, and the JPEG quality.
+FFCV = {
+    "FFCV, whole JPEGs": (False, 90),
+    "FFCV, small JPEGs of quality 95": (True, 95),
+    "FFCV, small JPEGs of quality 100": (True, 100),
+    "FFCV, raw pixels": (True, None),
+}
+PEERS: Mapping[str, Contender] = {
+    "WebDataset": contenders.webdataset,
+    "SPDL": contenders.spdl,
+    "bare DALI, CPU operators": contenders.bare_dali,
+    **{
+        name: partial(contenders.ffcv, resized=small, quality=quality)
+        for name, (small, quality) in FFCV.items()
+    },
+}
 
 
 def web(options: argparse.Namespace) -> None:
-    if missing := [module for module, _ in PEERS.values() if find_spec(module) is None]:
+    if missing := [module for module in MODULES if find_spec(module) is None]:
         raise SystemExit(f"{', '.join(missing)} must be installed: run `make bench-peers`.")
     files = photo_set(options)
-    field = {LAZY: contenders.lazy, **{name: peer for name, (_, peer) in PEERS.items()}, **OURS}
+    field = {LAZY: contenders.lazy, **PEERS, **OURS}
     errors = {name: isolated(partial(pixel_error, each, files.first(128))) for name, each in field.items()}
     trials = {name: partial(images_per_second, each, files) for name, each in field.items()}
     runs = interleave({**trials, LIMIT: partial(contenders.decoding_alone, files)}, options.rounds)
-    print_rates("Web-sized photographs", runs, pixel_error=errors)
+    print_rates("Web-sized photographs", runs, pixel_error=errors, size_on_disk=_sizes(files))
     print(f"\n{RAW} runs at {ratio(runs, RAW, LIMIT):.0%} of {LIMIT}.")
-    draw(CHART, {name: ratio(runs, name, LAZY) for name in field}, errors, hardware())
+    draw(options.scratch / "peers.svg", {name: ratio(runs, name, LAZY) for name in field}, errors, hardware())
+
+
+def _sizes(files: PhotoSet) -> dict[str, str]:
+    """Against the photographs' own."""
+    stored = {name: list(files.cache(store).iterdir()) for name, store in STORES.items()}
+    stored |= {name: [contenders.beton(files, *form)] for name, form in FFCV.items()}
+    originals = sum(Path(path).stat().st_size for path in files.paths())
+    return {
+        name: f"{sum(path.stat().st_size for path in paths) / originals:.2f}"
+        for name, paths in stored.items()
+    }
 
 
 def large(options: argparse.Namespace) -> None:
     files = photo_set(options, change=twelve_megapixels)
     field = {LAZY: contenders.lazy, **OURS}
     errors = {name: isolated(partial(pixel_error, each, files.first(128))) for name, each in OURS.items()}
-    timed = {LAZY: 512, RAW: 1024, FIT: None}  # the DataLoader's whole epoch would take minutes
+    timed = {LAZY: 512, RAW: 1024, FIT: None, PIXELS: None}  # the DataLoader's whole epoch would take minutes
     trials = {name: partial(images_per_second, each, files, timed[name]) for name, each in field.items()}
     print_rates("12 megapixels", interleave(trials, options.rounds), pixel_error=errors)
 
