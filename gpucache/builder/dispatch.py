@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 
 from tqdm import tqdm
 
+from gpucache._text import human_bytes
 from gpucache.builder.feed import Feed
 from gpucache.builder.job import Job
 from gpucache.builder.read.checks import Checks
@@ -61,6 +62,7 @@ class _Dispatcher:
         self._running: dict[Future[Outcome], _Running] = {}  # in the order of their rows
         self._finished: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
         self._checked = Checks.NONE
+        self._measured_rows = self._image_bytes = 0
 
     def submit(self, chunk: PackedChunk, candidates: list[Candidate]) -> None:
         checks = (Checks.BASICS | chunk.details).without(self._checked)
@@ -83,7 +85,19 @@ class _Dispatcher:
             rows = self._running.pop(future).rows
             self._parts[rows.start] = outcome.part
             self._checked |= outcome.checked
+            if outcome.image_bytes is not None:
+                self._show_expected_size(len(rows), outcome.image_bytes)
             self._bar.update(len(rows))
+
+    def _show_expected_size(self, rows: int, image_bytes: int) -> None:
+        """So that a build that would fill the disk can be stopped early."""
+        self._measured_rows += rows
+        self._image_bytes += image_bytes
+        if self._image_bytes and not self._bar.disable:
+            expected = (
+                self._image_bytes * max(self._bar.total or 0, self._measured_rows) // self._measured_rows
+            )
+            self._bar.set_postfix_str(f"images will take about {human_bytes(expected)}", refresh=False)
 
     def raise_earliest_error(self) -> None:
         """So that what a build says does not depend on which worker was quickest."""

@@ -102,7 +102,7 @@ def _small_cache(folder: Path) -> Path:
 def recommend(dataset: CachedDataset, backends: Sequence[str]) -> Iterator[str]:
     about = dataset.source.about
     if about.recipe.vision.pixels is None or not about.has_images:
-        yield "\nThis cache has no images that a backend decodes, so the defaults serve."
+        yield "\nThis cache has no images that a backend resizes, so the defaults serve."
         return
     yield "\nSamples a second from this cache, with nothing else running:"
     counts = sorted({min(2**power, usable_cpus()) for power in range(5)})

@@ -90,7 +90,9 @@ def test_after_any_edits_a_rebuild_equals_a_clean_build(tmp_path, checked, seed)
         lambda: rng.shuffle(rows),
         lambda: new_picture(rng.choice(names)),
         lambda: shutil.copy(*(tmp_path / name for name in rng.sample(names, 2))),
-        lambda: options.update(store=rng.choice(["raw", "fit"]), max_pixels=rng.choice([4000, 9000])),
+        lambda: options.update(
+            store=rng.choice(["raw", "fit", "pixels"]), max_pixels=rng.choice([4000, 9000])
+        ),
         lambda: options.update(exif=rng.choice(["apply", "ignore"])),
         lambda: rows.extend(new_row() for _ in range(6)),
     ]
@@ -139,7 +141,7 @@ def source(tmp_path):
         {"image": names[1], "caption": ["x", "y"]},
     ]
     data = write_jsonl(folder / "train.jsonl", rows)
-    for store in ("raw", "fit"):
+    for store in ("raw", "fit", "pixels"):
         build(tmp_path, data, out=f"expected {store}", max_pixels=4000, store=store)
     cache = build(tmp_path, data)
     shutil.rmtree(folder)
@@ -185,7 +187,7 @@ def test_a_raw_cache_can_be_fitted_and_a_fitted_one_serves_only_the_same_sizes(t
     assert contents(fitted) == contents(tmp_path / "expected fit")
     assert contents(build(tmp_path, fitted, out="again", store="fit", max_pixels=4000)) == contents(fitted)
     for options in ({"store": "fit", "max_pixels": 9000}, {"max_pixels": 4000}):
-        with pytest.raises(DataError, match="--store fit, and its images were shrunk for another model"):
+        with pytest.raises(DataError, match="its images were made for another store, model or max_pixels"):
             build(tmp_path, fitted, out="refused", **options)
 
 
@@ -220,3 +222,14 @@ def test_files_may_follow_a_cache_and_options_that_cannot_apply_are_refused(tmp_
 def test_a_document_that_was_stored_in_pieces_is_whole_again(tmp_path):
     cache = build(tmp_path, [{"text": "猫 and dog. " * 3000}, {"text": "short"}])
     assert contents(build(tmp_path, cache, out="again"), max_length=64) == contents(cache, max_length=64)
+
+
+def test_pixels_come_from_a_raw_cache_and_serve_only_their_like(tmp_path, source):
+    options = {"store": "pixels", "max_pixels": 4000}
+    pixels = build(tmp_path, source, out="pixels", **options)
+    assert contents(pixels) == contents(tmp_path / "expected pixels")
+    assert contents(build(tmp_path, pixels, out="again", **options)) == contents(pixels)
+    fitted = tmp_path / "expected fit"
+    for cache, store in ((pixels, "raw"), (pixels, "fit"), (fitted, "pixels")):
+        with pytest.raises(DataError, match="pass the source's --store"):
+            build(tmp_path, cache, out=f"other {store}", store=store, max_pixels=4000)

@@ -1,6 +1,8 @@
 """Both backends against Pillow, on the pictures that people really have."""
 
 import io
+import json
+import math
 import struct
 import zlib
 
@@ -10,6 +12,8 @@ import torch
 from PIL import Image, PngImagePlugin
 
 from gpucache import GpuCachedLoader
+from gpucache._text import human_bytes
+from gpucache.cli import main
 from tests.support.data import build, contents, encoded, levels, page_of_text, picture, rejections
 from tests.support.visualglm import STD, reference_pixels
 
@@ -202,8 +206,35 @@ def test_fit_stores_no_more_than_the_model_uses_within_its_tolerance(tmp_path, p
     assert stored[2] == files[2]  # already small
 
 
-def test_a_raw_build_of_large_pictures_says_what_fit_would_save(tmp_path, capsys):
+def test_pixels_lose_nothing_and_are_never_enlarged(tmp_path, pixel_backend):
+    pages = [page_of_text(size) for size in ((600, 500), (300, 200), (200, 300), (230, 200))]
+    files = [*ordinary_files(), *(encoded(page, "PNG", turned) for page in pages for turned in (1, 6, 7))]
+    cache = cache_of(tmp_path, files, store="pixels")
+    found = errors(cache, files, pixel_backend)
+    assert np.mean(found) <= 0.1
+    assert max(found) <= 1.0
+    areas = [math.prod(Image.open(io.BytesIO(file)).size) for file in files]
+    assert [len(images[0]) for *_, images in contents(cache)] == [
+        16 + 3 * min(area, 224**2) for area in areas
+    ]
+    assert json.loads((cache / "manifest.json").read_text())["requires"] == ["planes"]
+    for arguments in (["verify", "--decode"], ["show", "--html", str(tmp_path / "page.html")]):
+        assert main([*arguments, str(cache)]) == 0
+
+
+@pytest.mark.cuda
+def test_stored_pixels_are_only_uploaded_and_finished_on_a_gpu(tmp_path, backend):
+    files = ordinary_files()
+    assert max(errors(cache_of(tmp_path, files, store="pixels"), files, backend, device="cuda")) <= 1.0
+
+
+def test_a_build_says_what_each_store_takes_and_which_suits(tmp_path, capsys):
     cache_of(tmp_path, [encoded(PHOTO)], quiet=False)
-    assert "--store fit" not in capsys.readouterr().out
-    cache_of(tmp_path, [encoded(picture(1500, 1500), quality=90)], quiet=False, overwrite=True)
-    assert "--store fit would keep about 30.1 kB" in capsys.readouterr().out
+    assert "--store raw suits" in capsys.readouterr().out
+    large = encoded(picture(1500, 1500), quality=90)
+    for store in ("raw", "pixels"):
+        cache_of(tmp_path, [large], quiet=False, overwrite=True, store=store)
+        printed = capsys.readouterr()
+        assert f"raw {human_bytes(len(large))}, fit about 30.1 kB, pixels 150.5 kB" in printed.out
+        assert "--store pixels suits" in printed.out
+    assert "images will take about 150.5 kB" in printed.err

@@ -64,7 +64,7 @@ def test_resuming_at_every_step_gives_the_same_tail(chat_cache, options):
 def test_resuming_decodes_nothing_that_it_skips(visualglm_cache, monkeypatch):
     loader = GpuCachedLoader(visualglm_cache, batch_size=4, backend="cpu")
     seen = [sample for _, batch in zip(range(3), loader, strict=False) for sample in batch.sample_ids]
-    state, decoded, decode = loader.state_dict(), [], HostDecoder.decode
+    state, decoded, decode = loader.state_dict(), [], HostDecoder.steps
     monkeypatch.setattr(
         HostDecoder,
         "decode",

@@ -252,28 +252,41 @@ def test_a_setting_that_the_processor_would_overrule_is_refused(tmp_path, family
         build(tmp_path, conversations(tmp_path, 1, seed=0), model=processor, processor_options=option)
 
 
+@pytest.mark.parametrize(("store", "mean", "worst"), [("fit", 2.0, 3.5), ("pixels", 0.5, 1.0)])
 @pytest.mark.parametrize("family", ONE_OF_EACH)
-def test_fit_keeps_the_geometry_of_the_original_size(tmp_path, family, backend):
+def test_a_store_keeps_the_geometry_of_the_original_size(tmp_path, family, backend, store, mean, worst):
     processor, rows = (
         models.processor(family),
         conversations(tmp_path, 5, seed=4, sizes=[(700, 911), (1000, 333), (401, 600)]),
     )
-    build(tmp_path, rows, model=processor, store="fit")
+    build(tmp_path, rows, model=processor, store=store)
     errors = compare_with_stock(tmp_path, processor, rows, backend=backend)
-    assert np.mean(errors) <= 2.0
-    assert max(errors) <= 3.5
+    assert np.mean(errors) <= mean
+    assert max(errors) <= worst
 
 
-def test_fit_refuses_a_larger_budget(tmp_path):
+@pytest.mark.parametrize("family", ["qwen2", "gemma4", "llava"])
+@pytest.mark.parametrize("store", ["raw", "pixels"])
+def test_half_precision_is_float32_rounded_once(tmp_path, family, store):
+    cache = build(tmp_path, conversations(tmp_path, 3, seed=4), model=models.processor(family), store=store)
+    whole, half = (
+        next(iter(GpuCachedLoader(cache, batch_size=3, device="cpu", dtype=dtype)))["pixel_values"]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert torch.equal(half, whole.bfloat16())
+
+
+@pytest.mark.parametrize("store", ["fit", "pixels"])
+def test_shrunk_images_refuse_a_larger_budget(tmp_path, store):
     cache = build(
         tmp_path,
         conversations(tmp_path, 3, seed=4),
         model=models.processor("qwen2"),
-        store="fit",
+        store=store,
         max_pixels=9000,
     )
     assert len(CachedDataset(cache, max_pixels=5000)) == 3
-    with pytest.raises(OptionError, match=r"9,000.*--store fit"):
+    with pytest.raises(OptionError, match=f"9,000.*--store {store}"):
         CachedDataset(cache, max_pixels=9001)
 
 

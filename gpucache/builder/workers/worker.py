@@ -34,6 +34,7 @@ class Assignment(NamedTuple):
 class Outcome(NamedTuple):
     part: File
     checked: Checks = Checks.NONE
+    image_bytes: int | None = None  # if it has gone through the chunk's images
 
 
 class Worker:
@@ -57,15 +58,16 @@ class Worker:
         match = self._earlier.matching_part(chunk, assignment.candidates)
         if match is None:
             checked = self_check(self._job, chunk, assignment.checks)
-            return Outcome(self.build(chunk), checked)
+            images = self._images.write(chunk)
+            return Outcome(self.build(chunk, images), checked, int(images.entries["size"].sum(dtype="i8")))
         if match.part.format_version < FORMAT_VERSION:
             return Outcome(write_part(out, rechecked(self._job, chunk, match.part)))
         if match.part.columns not in (None, columns_hash(chunk.columns)):
             return Outcome(self.build(chunk, match.part.images))
         return Outcome(write_part(out, match.part) if match.name is None else seal(out / match.name))
 
-    def build(self, chunk: Chunk, images: PartImages | None = None) -> File:
-        """Writes a shard of images unless they are given, a shard of records, and the part."""
+    def build(self, chunk: Chunk, images: PartImages) -> File:
+        """Writes a shard of records, and the part."""
         part = Part(
             provenance=self._provenance,
             first_row=chunk.first_row,
@@ -75,7 +77,7 @@ class Worker:
             numbering=chunk.numbering,
             columns=columns_hash(chunk.columns),
             lookups=chunk.lookups,
-            images=images or self._images.write(chunk),
+            images=images,
             records=write_records(self._job, chunk, self._oddities),
         )
         return write_part(self._job.out, part)
