@@ -6,7 +6,7 @@ from typing import NamedTuple
 import PIL
 
 from gpucache._numbers import Bytes
-from gpucache.recipes.geometry import Geometry, Resize
+from gpucache.recipes.geometry import REMEMBERED_SIZES, Geometry, Resize
 
 DOWN, ACROSS = 0, 1  # a picture's axes
 NO_SAMPLE = -1  # the `sample_id` of a picture of our own
@@ -23,7 +23,6 @@ FLIPS = {
     7: (DOWN, ACROSS),
     8: (DOWN,),
 }
-_REMEMBERED_SIZES = 1 << 14
 _PILLOW_CHOOSES_ORDER = int(PIL.__version__.split(".")[0]) >= 13
 
 
@@ -67,7 +66,7 @@ def passes(image: EncodedImage) -> Passes:
     return _passes(image.height, image.width, image.orientation, resizes)
 
 
-@functools.lru_cache(_REMEMBERED_SIZES)
+@functools.lru_cache(REMEMBERED_SIZES)
 def _passes(height: int, width: int, orientation: int, resizes: tuple[Resize, ...]) -> Passes:
     if orientation >= FIRST_TRANSPOSED:
         height, width = width, height

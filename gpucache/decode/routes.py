@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpucache.decode.jobs import ACROSS, DOWN, Pass, Passes
 from gpucache.decode.resizers import Box
+from gpucache.recipes.geometry import REMEMBERED_SIZES
 
 Size = tuple[int, int]
 Extent = tuple[float, float]  # the share of each axis that is real: a reduced JPEG ends in a partial pixel
@@ -14,7 +15,6 @@ WHOLE = (1.0, 1.0)
 # JPEG's own reduction is nearly a box filter: harmless while the real filter has this much left to do.
 _LEAST_OVERSAMPLING = 3
 _BOX_STEPS = 65536  # to a pixel; a power of two, so that a box cannot pass the edge by a rounding error
-_REMEMBERED = 1 << 14
 
 
 class Stop(NamedTuple):
@@ -25,7 +25,7 @@ class Stop(NamedTuple):
     view: int | None = None  # which of the views it is, if any
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(REMEMBERED_SIZES)
 def route(size: Size, extent: Extent, resizes: Passes, views: int) -> tuple[Stop, ...]:
     """From the decoded picture on, without passes that change nothing. The last resizes are the views."""
     stops = [Stop(size)]
@@ -42,7 +42,7 @@ def route(size: Size, extent: Extent, resizes: Passes, views: int) -> tuple[Stop
     return tuple(stops)
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(REMEMBERED_SIZES)
 def harmless_reduction(size: Size, resize: Sequence[Pass]) -> int:
     """By how much a JPEG may be reduced while it is decoded."""
     # How many stored pixels become one, along the axis that shrinks less.
@@ -50,7 +50,7 @@ def harmless_reduction(size: Size, resize: Sequence[Pass]) -> int:
     return next((reduction for reduction in (8, 4, 2) if shrinkage >= reduction * _LEAST_OVERSAMPLING), 1)
 
 
-@functools.lru_cache(_REMEMBERED)
+@functools.lru_cache(REMEMBERED_SIZES)
 def plain_crop(size: Size, resizes: Passes) -> tuple[slice, slice] | None:
     """The lines and the columns to keep, if the resizes come down to that."""
     kept = {}

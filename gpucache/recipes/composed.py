@@ -9,7 +9,7 @@ from typing import Any
 from gpucache.errors import OptionError, require_integers
 from gpucache.recipes.encoders.protocol import Encoder
 from gpucache.recipes.expansion import Expansion, expand
-from gpucache.recipes.geometry import Geometry
+from gpucache.recipes.geometry import REMEMBERED_SIZES, Geometry
 from gpucache.recipes.settings import defaults_of, settings_of
 from gpucache.recipes.tasks.cut import Cut
 from gpucache.recipes.tasks.protocol import Packing, Task
@@ -19,7 +19,6 @@ from gpucache.store.expansions import ExpansionTable
 from gpucache.store.index import IndexView
 from gpucache.store.settings import Settings, stored_settings
 
-REMEMBERED_SIZES = 1 << 14
 _LEAVE_IT_OUT = "Leave the option out"
 
 Limits = Mapping[str, int | None]

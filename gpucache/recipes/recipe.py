@@ -8,9 +8,9 @@ from typing import Any, ClassVar, TypeVar
 
 from gpucache._numbers import Ints
 from gpucache.errors import OptionError
-from gpucache.recipes.composed import REMEMBERED_SIZES, checked_limits
+from gpucache.recipes.composed import checked_limits
 from gpucache.recipes.expansion import Expansion, expand, expand_one
-from gpucache.recipes.geometry import Geometry, Pixels
+from gpucache.recipes.geometry import REMEMBERED_SIZES, Geometry, Pixels
 from gpucache.recipes.plain_example import Example
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.recipes.tasks.supervised import Supervised

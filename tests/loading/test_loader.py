@@ -67,7 +67,7 @@ def test_resuming_decodes_nothing_that_it_skips(visualglm_cache, monkeypatch):
     state, decoded, decode = loader.state_dict(), [], HostDecoder.steps
     monkeypatch.setattr(
         HostDecoder,
-        "decode",
+        "steps",
         lambda self, image, views: decoded.append(image.sample_id) or decode(self, image, views),
     )
     loader.load_state_dict(state)

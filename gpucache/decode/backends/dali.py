@@ -1,6 +1,6 @@
 """The `dali` backend: decoding and resizing on the GPU, or the same graph on CPU operators."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,18 +36,19 @@ class DaliBackend:
 
     def decode(self, runs: Sequence[Run]) -> list[Views]:
         decoded = [self._empty_views(run) for run in runs]
-        images, targets = [], []
-        for run, views in zip(runs, decoded, strict=True):
-            for number, image in enumerate(run.images):
-                images.append(image)
-                targets.append([view[number] for view in views])
-
+        images = [image for run in runs for image in run.images]
         chain = self._chain.extended_for(images)
         if chain != self._chain:
             self._chain = chain
             self._pipeline = None
+        targets = (of_image for views in decoded for of_image in zip(*views, strict=True))
         for call in split_into_calls(images):
-            self._copy_out(self._run(images[call]), targets[call])
+            outputs = self._run(images[call])
+            is_all_of_one_run = len(runs) == 1 and len(outputs[-1]) == len(images)
+            if is_all_of_one_run and len(decoded[0]) == 1 and outputs[-1].is_dense_tensor():
+                self._copy_out([(outputs[-1].as_tensor(), decoded[0][0])])
+            else:
+                self._copy_out(_image_by_image(outputs, targets))
         return decoded
 
     def close(self) -> None:
@@ -77,14 +78,13 @@ class DaliBackend:
             raise
         return outputs
 
-    def _copy_out(self, outputs: Sequence[Any], targets: Sequence[Sequence[torch.Tensor]]) -> None:
-        """Into torch's memory. An image with fewer views than the graph has outputs takes the last ones."""
+    def _copy_out(self, copies: Iterable[tuple[Any, torch.Tensor]]) -> None:
+        """From DALI's memory into torch's."""
         from nvidia.dali.plugin.pytorch import feed_ndarray
 
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-        for number, views in enumerate(targets):
-            for output, view in zip(outputs[-len(views) :], views, strict=True):
-                feed_ndarray(output[number], view, cuda_stream=stream)
+        for output, view in copies:
+            feed_ndarray(output, view, cuda_stream=stream)
         if stream is not None:
             stream.synchronize()  # the next run overwrites DALI's buffers
 
@@ -113,3 +113,13 @@ class DaliBackend:
         self._holds_memory = True
         pipeline.build()
         return pipeline
+
+
+def _image_by_image(
+    outputs: Sequence[Any], targets: Iterator[Sequence[torch.Tensor]]
+) -> Iterator[tuple[Any, torch.Tensor]]:
+    """An image with fewer views than the graph has outputs takes the last ones."""
+    for number in range(len(outputs[0])):
+        views = next(targets)
+        for output, view in zip(outputs[-len(views) :], views, strict=True):
+            yield output[number], view

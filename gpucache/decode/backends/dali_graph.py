@@ -1,17 +1,19 @@
 """DALI's graph, its decoder's settings, and the inputs that it is fed."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucache.decode.backends.dali_install import installed_build
 from gpucache.decode.backends.dali_memory import buffer_arguments
-from gpucache.decode.jobs import EncodedImage, passes
-from gpucache.recipes.geometry import Filter
+from gpucache.decode.jobs import EncodedImage, Passes, passes
+from gpucache.recipes.geometry import REMEMBERED_SIZES, Filter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,17 +100,19 @@ def define_graph(chain: Chain, filter: Filter, decoder: dict[str, Any]) -> list[
 def graph_inputs(chain: Chain, images: Sequence[EncodedImage]) -> dict[str, Any]:
     """For each external source of the graph, by name, its values for these images."""
     inputs: dict[str, Any] = {"encoded": [image.data for image in images]}
-    table = np.array([_pass_inputs(image, chain) for image in images], np.float32)  # image, pass, field, axis
+    by_image = [_pass_inputs(image.height, image.width, passes(image), chain.resizes) for image in images]
+    table = np.array(by_image)  # image, pass, field, axis
     for number in range(2 * chain.resizes):
         for field, name in enumerate(_PassInputs._fields):
             inputs[f"{name}{number}"] = np.ascontiguousarray(table[:, number, field])
     return inputs
 
 
-def _pass_inputs(image: EncodedImage, chain: Chain) -> list[_PassInputs]:
-    size: list[float] = [image.height, image.width]
+@functools.lru_cache(REMEMBERED_SIZES)
+def _pass_inputs(height: int, width: int, resizes: Passes, resizes_in_graph: int) -> NDArray[np.float32]:
+    size: list[float] = [height, width]
     inputs = []
-    for resize in passes(image):
+    for resize in resizes:
         for one_pass in resize:
             size, start, stop = size.copy(), [0.0, 0.0], [1.0, 1.0]
             size[one_pass.axis] = one_pass.size
@@ -119,6 +123,6 @@ def _pass_inputs(image: EncodedImage, chain: Chain) -> list[_PassInputs]:
     # after its first resize, when a large photograph has become small.
     first_resize, later_resizes = inputs[:2], inputs[2:]
     idle = _PassInputs(first_resize[-1].size, [0.0, 0.0], [1.0, 1.0])
-    passes_in_graph = 2 * chain.resizes
+    passes_in_graph = 2 * resizes_in_graph
     idle_passes = [idle] * (passes_in_graph - len(inputs))
-    return first_resize + idle_passes + later_resizes
+    return np.array(first_resize + idle_passes + later_resizes, np.float32)

@@ -7,11 +7,13 @@
 | the largest call | decoded pictures, and every pass of their resizes      | `split_into_calls` |
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
 from gpucache._numbers import clamp
-from gpucache.decode.jobs import EncodedImage, passes
+from gpucache.decode.jobs import EncodedImage, Passes, passes
+from gpucache.recipes.geometry import REMEMBERED_SIZES
 
 MOST_IMAGES_PER_CALL = 64
 _MOST_BYTES_PER_CALL = 256_000_000
@@ -39,7 +41,7 @@ def split_into_calls(images: Sequence[EncodedImage]) -> Iterator[slice]:
     """Consecutive stretches of `images`, each within the limits of one call or else a single image."""
     start = call_bytes = 0
     for number, image in enumerate(images):
-        image_bytes = _working_bytes(image)
+        image_bytes = _working_bytes(image.height, image.width, passes(image))
         full = number - start == MOST_IMAGES_PER_CALL or call_bytes + image_bytes > _MOST_BYTES_PER_CALL
         if full and number > start:
             yield slice(start, number)
@@ -48,12 +50,13 @@ def split_into_calls(images: Sequence[EncodedImage]) -> Iterator[slice]:
     yield slice(start, len(images))
 
 
-def _working_bytes(image: EncodedImage) -> int:
+@functools.lru_cache(REMEMBERED_SIZES)
+def _working_bytes(height: int, width: int, resizes: Passes) -> int:
     """Every operator keeps its RGB output, and the running resize a float32 copy of its smaller side."""
-    size = [image.height, image.width]
-    kept_pixels = pixels = image.height * image.width
+    size = [height, width]
+    kept_pixels = pixels = height * width
     float_pixels = 0
-    for resize in passes(image):
+    for resize in resizes:
         for one_pass in resize:
             size[one_pass.axis] = one_pass.size
             pixels_before, pixels = pixels, math.prod(size)
