@@ -97,17 +97,21 @@ def lazy(files: PhotoSet, shuffle: bool, device: str = "cpu") -> Epoch:
     return lambda: (batch.to(device, non_blocking=True) for batch in loader)
 
 
+def tars(files: PhotoSet) -> Path:
+    return files.folder / f"tars-{files.count}"
+
+
 def webdataset(files: PhotoSet, shuffle: bool) -> Epoch:
     import webdataset as wds
 
-    folder = files.folder / f"tars-{files.count}"
+    folder = tars(files)
     if not folder.exists():
         folder.mkdir()
         with wds.ShardWriter(
             f"{folder}/%04d.tar", maxcount=-(-files.count // (4 * CORES)), verbose=0
-        ) as tars:
+        ) as writer:
             for number, path in enumerate(files.paths()):
-                tars.write({"__key__": f"{number:07d}", "jpg": Path(path).read_bytes()})
+                writer.write({"__key__": f"{number:07d}", "jpg": Path(path).read_bytes()})
     samples = wds.WebDataset(sorted(map(str, folder.iterdir())), shardshuffle=100 if shuffle else False)
     samples = samples.shuffle(1000 * shuffle).decode("pil").to_tuple("jpg").map_tuple(PREPROCESS)
     loader = wds.WebLoader(samples.batched(BATCH), batch_size=None, num_workers=CORES * shuffle)

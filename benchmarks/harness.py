@@ -68,6 +68,15 @@ def ratio(runs: Runs, name: str, baseline: str) -> float:
     return statistics.median(own / other for own, other in zip(runs[name], runs[baseline], strict=True))
 
 
+def warm(paths: Iterable[str | Path]) -> None:
+    """Into the page cache, from which a virtual machine may drop files that lie idle."""
+    buffer = bytearray(1 << 20)
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()

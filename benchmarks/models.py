@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 from benchmarks.data import PhotoSet, photo_set, pictures
-from benchmarks.harness import CORES, interleave, isolated, print_rates, print_table, run_parts
+from benchmarks.harness import CORES, interleave, isolated, print_rates, print_table, run_parts, warm
 from gpucache import GpuCachedLoader, build_cache
 from tests.support import models
 from tests.support.data import levels
@@ -48,7 +48,7 @@ _TIMED = {
 
 def qwen(options: argparse.Namespace) -> None:
     files = photo_set(options)
-    _compare("qwen2", files, batch_size=8, timed=files.count, rounds=options.rounds)
+    _compare("qwen2", files, batch_size=8, timed=files.count, rounds=options.rounds, stores=("raw", "pixels"))
     inputs = files.manifest.stat().st_size + sum(Path(path).stat().st_size for path in files.paths())
     size = sum(path.stat().st_size for path in _cache("qwen2", files).iterdir())
     print(f"\nThe cache is {size / inputs:.3f} times its photographs and text.")
@@ -80,7 +80,9 @@ def pixels(options: argparse.Namespace) -> None:
     files, rows = photo_set(options, len(pictures(options))), []
     for family in ("qwen2", "llava", "smolvlm", "gemma3", "gemma4", "glm4v", "internvl"):
         rows.append([family, *isolated(partial(_pixel_errors, family, files))])
-    print_table(["Pixel error (mean, worst)", "cpu", "dali on CPU operators", "cpu, --store fit"], rows)
+    print_table(
+        ["Pixel error (mean, worst)", "cpu", "dali on CPU operators", "--store fit", "--store pixels"], rows
+    )
 
 
 def _processor(family: str, backend: str = "pil") -> Any:
@@ -112,14 +114,16 @@ def _compare(
     timed: int,
     rounds: int,
     backends: Sequence[str] = ("torchvision", "pil"),
+    stores: Sequence[str] = ("raw",),
 ) -> None:
     """Times the first `timed` images of a shuffled epoch."""
-    isolated(partial(_cache, family, files))
     trials = {
         f"stock processor, {backend}": partial(_stock_rate, family, backend, files, batch_size, timed)
         for backend in backends
     }
-    trials["gpucache"] = partial(_our_rate, family, files, batch_size, timed)
+    for store in stores:
+        cache = isolated(partial(_cache, family, files, store))
+        trials[f"gpucache, {store}"] = partial(_our_rate, family, cache, batch_size, timed)
     print_rates(f"{family}, batches of {batch_size}", interleave(trials, rounds))
 
 
@@ -147,11 +151,12 @@ def _rate(batches: Iterable[Mapping[str, torch.Tensor]], timed: int) -> float:
 def _stock_rate(family: str, backend: str, files: PhotoSet, batch_size: int, timed: int) -> float:
     collate = partial(_stock_batch, _processor(family, backend), files.folder)
     rows: Any = files.rows()
+    warm(files.paths())
     return _rate(DataLoader(rows, batch_size, shuffle=True, num_workers=CORES, collate_fn=collate), timed)
 
 
-def _our_rate(family: str, files: PhotoSet, batch_size: int, timed: int) -> float:
-    cache = files.cache(f"{family}-raw")
+def _our_rate(family: str, cache: Path, batch_size: int, timed: int) -> float:
+    warm(cache.iterdir())
     processor = _processor(family, "torchvision")
     return _rate(GpuCachedLoader(cache, batch_size=batch_size, device="cpu", processor=processor), timed)
 
@@ -193,7 +198,7 @@ def _pixel_errors(family: str, files: PhotoSet) -> list[str]:
         GpuCachedLoader(
             _cache(family, files, store), batch_size=1, shuffle=False, device="cpu", backend=backend
         )
-        for backend, store in (("cpu", "raw"), ("dali", "raw"), ("cpu", "fit"))
+        for backend, store in (("cpu", "raw"), ("dali", "raw"), ("cpu", "fit"), ("cpu", "pixels"))
     ]
     for row, *batches in zip(files.rows(), *loaders, strict=True):
         stock = _stock_batch(processor, files.folder, [row])["pixel_values"]

@@ -10,7 +10,7 @@ from benchmarks import contenders
 from benchmarks.chart import draw
 from benchmarks.contenders import Contender, images_per_second, pixel_error
 from benchmarks.data import PhotoSet, photo_set, twelve_megapixels
-from benchmarks.harness import interleave, isolated, print_rates, ratio, run_parts
+from benchmarks.harness import interleave, isolated, print_rates, ratio, run_parts, warm
 from gpucache.bench.machine import hardware
 
 MODULES = "webdataset", "spdl", "ffcv", "nvidia.dali"
@@ -44,22 +44,35 @@ def web(options: argparse.Namespace) -> None:
     files = photo_set(options)
     field = {LAZY: contenders.lazy, **PEERS, **OURS}
     errors = {name: isolated(partial(pixel_error, each, files.first(128))) for name, each in field.items()}
-    trials = {name: partial(images_per_second, each, files) for name, each in field.items()}
+    trials = {name: partial(_warm_rate, name, each, files) for name, each in field.items()}
     runs = interleave({**trials, LIMIT: partial(contenders.decoding_alone, files)}, options.rounds)
     print_rates("Web-sized photographs", runs, pixel_error=errors, size_on_disk=_sizes(files))
     print(f"\n{RAW} runs at {ratio(runs, RAW, LIMIT):.0%} of {LIMIT}.")
     draw(options.scratch / "peers.svg", {name: ratio(runs, name, LAZY) for name in field}, errors, hardware())
 
 
+def _warm_rate(name: str, contender: Contender, files: PhotoSet) -> float:
+    contender(files, True)  # which writes what it reads, the first time
+    warm(_files_of(name, files))
+    return images_per_second(contender, files)
+
+
+def _files_of(name: str, files: PhotoSet) -> list[Path]:
+    if name in STORES:
+        return list(files.cache(STORES[name]).iterdir())
+    if name in FFCV:
+        return [contenders.beton(files, *FFCV[name])]
+    if name == "WebDataset":
+        return list(contenders.tars(files).iterdir())
+    return list(map(Path, files.paths()))
+
+
 def _sizes(files: PhotoSet) -> dict[str, str]:
     """Against the photographs' own."""
-    stored = {name: list(files.cache(store).iterdir()) for name, store in STORES.items()}
-    stored |= {name: [contenders.beton(files, *form)] for name, form in FFCV.items()}
-    originals = sum(Path(path).stat().st_size for path in files.paths())
-    return {
-        name: f"{sum(path.stat().st_size for path in paths) / originals:.2f}"
-        for name, paths in stored.items()
+    sizes = {
+        name: sum(path.stat().st_size for path in _files_of(name, files)) for name in (LAZY, *PEERS, *OURS)
     }
+    return {name: f"{size / sizes[LAZY]:.2f}" for name, size in sizes.items()}
 
 
 def large(options: argparse.Namespace) -> None:
