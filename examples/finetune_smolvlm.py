@@ -2,39 +2,23 @@
 
 python examples/finetune_smolvlm.py [DATA]
 
-Without DATA it learns to name generated shapes in a fixed style.
+Without DATA it learns to name generated shapes in a fixed style. Held-out answers are scored against the
+rows' column `answer`.
 """
 
 import argparse
-import io
-import random
 import tempfile
+from pathlib import Path
 
 import torch
+from make_shapes import write_shapes
 from peft import LoraConfig, get_peft_model
-from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainingArguments
 
 from gpucache import CachedDataset, GpuCachedLoader, build_cache
 from gpucache.integrations.transformers import CachedTrainer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-def shapes(count):
-    rng = random.Random(0)
-    for _ in range(count):
-        colour, shape = rng.choice(["red", "green", "blue", "yellow"]), rng.choice(["ellipse", "rectangle"])
-        picture, content = Image.new("RGB", (400, 300), "white"), io.BytesIO()
-        box = rng.randint(20, 120), rng.randint(20, 90), rng.randint(260, 380), rng.randint(200, 280)
-        getattr(ImageDraw.Draw(picture), shape)(box, fill=colour)
-        picture.save(content, "JPEG")
-        yield {
-            "image": content.getvalue(),
-            "prompt": "Label it.",
-            "response": f"shape={shape}; colour={colour}",
-        }
-
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="?")
@@ -46,11 +30,10 @@ out = options.out or scratch.name
 
 # One tile for each picture, where the default is up to 17, keeps a CPU's step to seconds.
 cache = build_cache(
-    options.data or shapes(40),
+    options.data or write_shapes(Path(out, "shapes/train.jsonl"), 40, seed=0),
     out=f"{out}/cache",
     model=MODEL,
     processor_options={"do_image_splitting": False},
-    fingerprint=None if options.data else "shapes",
 )
 model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
 processor = AutoProcessor.from_pretrained(MODEL)
@@ -79,5 +62,5 @@ held_out = CachedDataset(cache, split="val", val_fraction=0.1, limit=64, prompts
 for batch in GpuCachedLoader(held_out, batch_size=4, shuffle=False, device=model.device):
     answers = trainer.model.generate(**batch, max_new_tokens=16)[:, batch["input_ids"].shape[1] :]
     for sample_id, answer in zip(batch.sample_ids, processor.batch_decode(answers, True), strict=False):
-        right = answer.strip() == held_out.row(sample_id).get("response")
+        right = answer.strip() == held_out.row(sample_id).get("answer")
         print(f"sample {sample_id}: {'right' if right else 'wrong'}: {answer.strip()!r}")
