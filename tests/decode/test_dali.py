@@ -146,6 +146,7 @@ def test_closing_gives_dalis_pools_back_and_the_loader_still_works(visualglm_cac
     ],
     ids=["224 x 224", "full size"],
 )
+@pytest.mark.slow
 def test_twelve_megapixels_on_sixteen_threads_take_under_a_gigabyte(
     tmp_path, builds, calls, options, view_pixels, megabytes
 ):

@@ -51,6 +51,7 @@ def test_prompts_are_the_stock_processors(tmp_path, family):
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
+@pytest.mark.slow
 def test_every_real_template_gives_its_own_generation_prompt(tmp_path, name):
     tokenizer, rows, expected = tokenizer_for(source(name)), [], []
     for kind, messages in CONVERSATIONS.items():

@@ -222,6 +222,7 @@ sys.exit(gpucache.cli.main(["build", sys.argv[1], *options]))
         ("a.csv", b"prompt,label\na,", b"x", "--max-row-bytes"),
     ],
 )
+@pytest.mark.slow
 def test_a_gigabyte_past_a_limit_is_refused_under_a_cap_on_memory_and_time(
     tmp_path, name, opening, filling, option
 ):
