@@ -7,17 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 
 from tests.support import models
 from tests.support.data import ROOT, build, chat_rows, contents, python, save_picture, write_jsonl
 
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
-MODEL = "Qwen/Qwen2-VL-7B-Instruct"
-# The README's loop takes the reader's own model.
-PRELUDE = f"""
-from transformers import AutoModelForImageTextToText
-model = AutoModelForImageTextToText.from_pretrained({MODEL!r}, device_map="auto")
-"""
+README, CHINESE = ROOT / "README.md", ROOT / "README.zh-CN.md"
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [README, CHINESE, *MANUAL, ROOT / "benchmarks/README.md"]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+STAND_INS = {"Qwen/Qwen2-VL-7B-Instruct": "qwen2", SMOLVLM: "smolvlm"}
 
 
 def blocks(page, language):
@@ -28,19 +27,32 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).splitlines()
-    return [line for line in lines if line.startswith("gpucache ")]
+    return [line for line in lines if line.startswith(("gpucache ", "python examples/"))]
 
 
 @pytest.fixture
 def folder(tmp_path):
     for name in ("cat.jpg", "dog.jpg"):
         save_picture(tmp_path / name)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     return tmp_path
+
+
+def run(page, folder, **environment):
+    """Returns what its commands and its Python have printed."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"cwd": folder, "env": {**os.environ, "PATH": path, **environment}}
+    printed = ""
+    for command in commands(page):
+        done = subprocess.run(command, shell=True, capture_output=True, text=True, **options)
+        assert done.returncode == 0, command + done.stdout + done.stderr
+        printed += done.stdout
+    return printed + python("-c", "".join(blocks(page, "python")), **options).stdout
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) or blocks(page, "python")], ids=lambda page: page.name
+    "page", [page for page in MANUAL if commands(page) or blocks(page, "python")], ids=lambda page: page.name
 )
 def test_a_pages_samples_run(page, folder):
     for module in ("accelerate", "lightning", "ray", "trl"):
@@ -49,15 +61,30 @@ def test_a_pages_samples_run(page, folder):
     (folder / "more").mkdir()
     write_jsonl(folder / "train.json", rows[:16])
     write_jsonl(folder / "more" / "rest.jsonl", rows[16:])
-    for part in (models.processor("qwen2"), models.model("qwen2")):
-        part.save_pretrained(folder / MODEL)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    options = {"cwd": folder, "env": {**os.environ, "PATH": path, "HF_HUB_OFFLINE": "1"}}
-    for command in commands(page):
-        done = subprocess.run(command, shell=True, capture_output=True, text=True, **options)
-        assert done.returncode == 0, command + done.stdout + done.stderr
-    if samples := blocks(page, "python"):
-        python("-c", "".join([PRELUDE, *samples]), **options)
+    for name, family in STAND_INS.items():
+        for part in (models.processor(family), models.model(family)):
+            part.save_pretrained(folder / name)
+    run(page, folder, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_the_readmes_first_screen_prints_what_it_shows(folder, from_hub):
+    from_hub(transformers.AutoProcessor, SMOLVLM)
+
+    def without_figures(text):
+        return re.sub(r"\d+\.\d+", "", text.replace(str(folder), "..."))
+
+    printed = without_figures(run(README, folder))
+    shown = [line.strip() for block in blocks(README, "text") for line in without_figures(block).splitlines()]
+    assert len(shown) > 5
+    assert [line for line in shown if line not in printed and line != "..."] == []
+
+
+@pytest.mark.parametrize("language", ["sh", "python", "text"])
+def test_the_chinese_readme_has_the_same_samples(language):
+    english, chinese = (re.sub(r" +# .*", "", "".join(blocks(page, language))) for page in (README, CHINESE))
+    assert english == chinese
 
 
 def test_every_row_that_the_manual_shows_is_a_sample(folder):
