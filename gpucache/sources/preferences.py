@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpucache.errors import RowError
 from gpucache.sources import schemas
-from gpucache.sources.evidence import is_chosen_key, is_number
+from gpucache.sources.evidence import is_chosen_key, is_number, names_an_answer_of_a_pair
 from gpucache.sources.example import Example, Rejected, Turn
 from gpucache.sources.keys import PROMPT_FIELDS, Layout, layout_of
 from gpucache.sources.messages import MessageReader, as_messages
@@ -54,11 +54,8 @@ def _keys_of_pair(row: Row, layout: Layout, options: ReadOptions) -> _Keys | Non
         # A bare `rejected` may be a mark or a reason.
         is_named_as_answer = normalise(rejected) != "rejected" or "rejected" in options.columns
         has_own_answer = layout.schema in ("messages", "pair") and not any(map(is_chosen_key, row))
-        return (
-            _Keys(None, rejected)
-            if is_named_as_answer and has_own_answer and _is_text(row[rejected])
-            else None
-        )
+        is_pair = is_named_as_answer and has_own_answer and _is_text(row[rejected])
+        return _Keys(None, rejected) if is_pair else None
     if options.response or "response" in options.columns:  # the user has chosen another answer
         return None
     keys = _Keys(layout.candidates["chosen"][0], rejected)
@@ -67,9 +64,7 @@ def _keys_of_pair(row: Row, layout: Layout, options: ReadOptions) -> _Keys | Non
         return None
     if layout.schema is not None and not any(map(_is_text, answers)):  # such as counts of votes
         return None
-    has_prompt = options.prompt or not layout.candidates.keys().isdisjoint(
-        (*PROMPT_FIELDS, "messages", "image")
-    )
+    has_prompt = options.prompt or layout.candidates.keys() & {*PROMPT_FIELDS, "messages", "image"}
     return keys if has_prompt or any(map(_is_whole_conversation, answers)) else None
 
 
@@ -93,7 +88,9 @@ def _read_side(row: Row, key: Any, options: ReadOptions, notes: Counter[str], *,
     columns = {name: column for name, column in options.columns.items() if name not in _Keys._fields}
     if key is not None:
         columns["messages" if _is_whole_conversation(row[key]) else "response"] = key
-    ignore = options.ignore if other is None else (*options.ignore, other)
+    # Beside the pair itself, keys such as `score_rejected` only describe it.
+    others = [name for name in row if name != key and (name == other or names_an_answer_of_a_pair(name))]
+    ignore = (*options.ignore, *others)
     options = dataclasses.replace(options, columns=columns, ignore=ignore, unanswered=False)
     layout = layout_of(row, options)
     reading = schemas.read_as_laid_out(row, layout, options, notes)

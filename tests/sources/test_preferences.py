@@ -53,6 +53,7 @@ LAYOUTS = {
     ),
     "ms-swift's answer": ({"messages": [ASK, BAD, ASK, GOOD], "rejected_response": "Bad."}, LATER),
     "ms-swift's messages": ({"messages": [ASK, GOOD], "rejected_messages": [ASK, BAD]}, pair()),
+    "scores in words": ({**TEXTS, "score_chosen": "8,5", "score_rejected": "3 of 10"}, pair()),
     "numbers": (
         {"prompt": "Which?", "chosen": 4, "rejected": 5},
         pair().replace("Good.", "4").replace("Bad.", "5"),
