@@ -108,7 +108,9 @@ class MappedFile:
     def __init__(self, folder: Path, file: File, *, random_access: bool = False) -> None:
         self.path = folder / file.name
         with open_checked(folder, file) as stream:
-            mapping = Mapping(stream.fileno(), file.size, random_access=random_access)
-        self.memory = mapping.memory
-        self.bytes = np.frombuffer(mapping.memory, np.uint8)
-        self.read_ahead = mapping.read_ahead
+            self._mapping = Mapping(stream.fileno(), file.size, random_access=random_access)
+        self.memory = self._mapping.memory
+        self.bytes = np.frombuffer(self.memory, np.uint8)
+
+    def read_ahead(self, start: int, end: int) -> None:
+        self._mapping.read_ahead(start, end)

@@ -48,9 +48,9 @@ def test_the_collator_adds_a_dummy_image_only_among_several_ranks(chat_cache, mo
 def test_bytes_are_asked_for_before_the_step_that_needs_them(visualglm_cache, monkeypatch):
     asked = set()
 
-    def note(file, offset, size):
+    def note(file, start, end):
         if file.path.name.startswith("images"):
-            asked.add(offset)
+            asked.add(start)
 
     monkeypatch.setattr(MappedFile, "read_ahead", note)
     reader = Reader(CachedDataset(visualglm_cache).source, batch_size=2)

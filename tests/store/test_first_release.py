@@ -163,7 +163,7 @@ def test_a_new_build_of_the_same_data_is_the_same_cache(release, right):
         "safe_length",
     ):
         assert new[key] == old[key], key
-    assert new["notes"].keys() == old["notes"].keys()
+    assert new["notes"].keys() - {"image bytes as pixels"} == old["notes"].keys()
 
 
 @pytest.mark.parametrize(

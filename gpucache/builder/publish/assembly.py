@@ -16,6 +16,7 @@ from gpucache.errors import RowError
 from gpucache.store.expansions import ExpansionTable
 from gpucache.store.files import File
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN
+from gpucache.store.manifest import PIXEL_BYTES_NOTE
 from gpucache.store.parts import Counts, Part, read_part, rows_of
 from gpucache.store.prompts import PROMPT, PROMPTS
 from gpucache.store.rejected import Rejection, open_rejections, write_rejection
@@ -69,11 +70,15 @@ class Assembly:
     def _write_tables(self, rejected: Path, failed: FailedImages) -> None:
         folder = self._folder
         has_prompts = True  # a part of format 1 has none, and nor do some recipes
+        has_pixel_bytes = True  # nor has it counted those
         with TableWriter(folder, "images", IMAGE) as images:
             for file in self.parts:
                 part = read_part(folder, file.name)
                 self._add_images(part, images, failed)
                 has_prompts &= len(part.records.prompts) == len(part.records.samples)
+                has_pixel_bytes &= PIXEL_BYTES_NOTE in part.images.notes or not part.images.notes
+        if not has_pixel_bytes:
+            del self.notes[PIXEL_BYTES_NOTE]
         if self.split == "content":
             self._groups.find_keys()
         image_table = Table(folder, images.file, IMAGE)

@@ -34,7 +34,7 @@ class Assignment(NamedTuple):
 class Outcome(NamedTuple):
     part: File
     checked: Checks = Checks.NONE
-    image_bytes: int | None = None  # if it has gone through the chunk's images
+    image_bytes: int | None = None  # None if the chunk was found done
 
 
 class Worker:
@@ -58,16 +58,15 @@ class Worker:
         match = self._earlier.matching_part(chunk, assignment.candidates)
         if match is None:
             checked = self_check(self._job, chunk, assignment.checks)
-            images = self._images.write(chunk)
-            return Outcome(self.build(chunk, images), checked, int(images.entries["size"].sum(dtype="i8")))
+            return self.build(chunk)._replace(checked=checked)
         if match.part.format_version < FORMAT_VERSION:
             return Outcome(write_part(out, rechecked(self._job, chunk, match.part)))
         if match.part.columns not in (None, columns_hash(chunk.columns)):
-            return Outcome(self.build(chunk, match.part.images))
+            return self.build(chunk, match.part.images)
         return Outcome(write_part(out, match.part) if match.name is None else seal(out / match.name))
 
-    def build(self, chunk: Chunk, images: PartImages) -> File:
-        """Writes a shard of records, and the part."""
+    def build(self, chunk: Chunk, images: PartImages | None = None) -> Outcome:
+        """Writes a shard of images unless they are given, a shard of records, and the part."""
         part = Part(
             provenance=self._provenance,
             first_row=chunk.first_row,
@@ -77,10 +76,10 @@ class Worker:
             numbering=chunk.numbering,
             columns=columns_hash(chunk.columns),
             lookups=chunk.lookups,
-            images=images,
+            images=images or self._images.write(chunk),
             records=write_records(self._job, chunk, self._oddities),
         )
-        return write_part(self._job.out, part)
+        return Outcome(write_part(self._job.out, part), image_bytes=sum(part.images.entries["size"].tolist()))
 
 
 Task = Callable[[Worker], Any]  # it must pickle
