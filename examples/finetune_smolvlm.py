@@ -22,7 +22,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="?")
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=16)
 parser.add_argument("--out", help="where the cache and the adapter are kept; by default they are not")
 options = parser.parse_args()
 scratch = tempfile.TemporaryDirectory()
@@ -45,6 +45,7 @@ trainer = CachedTrainer(
         out,
         max_steps=options.steps,
         learning_rate=1e-3,
+        lr_scheduler_type="constant",
         per_device_train_batch_size=1,
         per_device_eval_batch_size=1,
         logging_steps=4,

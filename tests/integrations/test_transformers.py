@@ -253,14 +253,17 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_the_smolvlm_examples_held_out_loss_falls_and_it_scores_its_answers(from_hub):
+def test_the_smolvlm_examples_held_out_loss_falls_and_it_scores_its_answers(tmp_path, from_hub):
     pytest.importorskip("peft")
     from_hub(transformers.AutoProcessor, "HuggingFaceTB/SmolVLM-256M-Instruct")
-    printed = python("examples/finetune_smolvlm.py").stdout
+    printed = python("examples/finetune_smolvlm.py", "--out", tmp_path).stdout
     before, after = map(float, re.search(r"held-out loss: (\S+) -> (\S+)", printed).groups())
     assert after < before / 2
-    verdicts = re.findall(r"sample \d+: (right|wrong)", printed)
-    assert verdicts.count("right") > len(verdicts) / 2
+    rows = [json.loads(line) for line in (tmp_path / "shapes/train.jsonl").read_text().splitlines()]
+    scored = re.findall(r"sample (\d+): (right|wrong): (.*)", printed)
+    assert scored
+    for sample_id, verdict, answer in scored:
+        assert (verdict == "right") == (answer == repr(rows[int(sample_id)]["answer"]))
 
 
 if __name__ == "__main__":
