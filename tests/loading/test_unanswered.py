@@ -2,7 +2,6 @@
 
 import json
 
-import pandas as pd
 import pytest
 
 from gpucache import CachedDataset, DataError, GpuCachedLoader, OptionError, StaleCacheError
@@ -10,7 +9,7 @@ from gpucache.cli import main
 from tests.loading.test_prompts import SIZES, assert_same_batch, stock_prompts
 from tests.support import models
 from tests.support.data import build, write_jsonl
-from tests.support.rows import chat, command, save_pictures
+from tests.support.rows import chat, command, save_pictures, write_table
 from tests.support.stock import conversations
 
 ASKED = b"user\nWhich?assistant\n"
@@ -46,9 +45,11 @@ def test_each_way_of_having_no_answer_gives_the_prompt(tmp_path, row, options, e
 @pytest.mark.parametrize("container", ["json", "csv", "parquet"])
 @pytest.mark.parametrize("recipe", ["chat", "seq2seq"])
 def test_training_leaves_them_out_with_a_count(tmp_path, container, recipe):
-    table = pd.DataFrame({"question": list("abc"), "answer": ["x", None, "z"], "id": ["p", "q", "r"]})
-    options = {"orient": "records"} if container == "json" else {"index": False}
-    getattr(table, f"to_{container}")(data := tmp_path / f"rows.{container}", **options)
+    rows = [
+        {"question": "What?", "answer": answer, "id": name}
+        for answer, name in [("x", "p"), (None, "q"), ("z", "r")]
+    ]
+    data = write_table(tmp_path / f"rows.{container}", rows)
     cache = build(tmp_path, data, recipe=recipe, unanswered=True, max_rejected=0)
     with pytest.warns(UserWarning, match="1 samples .* because they have no answer"):
         (batch,) = GpuCachedLoader(cache, batch_size=3, shuffle=False, device="cpu")

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from gpucache import CachedDataset, GpuCachedLoader, GpuCacheError, ModelError, OptionError, StaleCacheError
+from gpucache.builder.tokens.comparison import with_pillow_backend
 from gpucache.cli import main
 from gpucache.store.manifest import read_manifest
 from tests.support import models
@@ -79,6 +80,8 @@ def has_the_manuals_transformers():
 def test_every_type_gives_the_stock_batch_or_says_that_it_cannot(tmp_path, model_type):
     from tests.support.every_processor import make_processor
 
+    if model_type == "smolvlm":
+        pytest.importorskip("num2words")
     try:
         processor = make_processor(model_type)
     except (KeyError, ImportError):
@@ -98,9 +101,11 @@ def test_every_type_gives_the_stock_batch_or_says_that_it_cannot(tmp_path, model
         lengths = (
             CachedDataset(cache).source.sizes(torch.arange(len(rows)).numpy()).length
         )  # with no processor
+        # A recipe's reference is Pillow. An older torchvision has no Lanczos filter.
+        reference = processor if path == "learned" else with_pillow_backend(processor)
         for batch in GpuCachedLoader(cache, batch_size=2, shuffle=False, processor=processor, device="cpu"):
             stock = stock_batch(
-                processor, [rows[number] for number in batch.sample_ids], tmp_path, multiple=None
+                reference, [rows[number] for number in batch.sample_ids], tmp_path, multiple=None
             )
             assert_same_but_for_padding(batch, stock, pixel_tolerance=0.01 if path == "learned" else 1.0)
             assert lengths[batch.sample_ids].tolist() == stock["attention_mask"].sum(1).tolist()

@@ -2,13 +2,12 @@
 
 import json
 
-import pandas as pd
 import pytest
 
 from gpucache import CachedDataset, DataError, OptionError, StaleCacheError
 from gpucache.cli import main
 from tests.support.data import build, write_jsonl
-from tests.support.rows import PICTURES, chat, command, samples, save_pictures
+from tests.support.rows import PICTURES, chat, command, samples, save_pictures, write_table
 
 ASK, GOOD, _, BAD = chat("Which?", "Good.", "", "Bad.")["messages"]
 TEXTS = {"prompt": "Which?", "chosen": "Good.", "rejected": "Bad."}
@@ -66,13 +65,9 @@ LAYOUTS = {
 def test_each_layout_gives_the_pair_in_every_container(tmp_path, layout, container):
     row, expected = LAYOUTS[layout]
     save_pictures(tmp_path)
-    data, table = tmp_path / f"pairs.{container}", pd.DataFrame([row] * 2)
-    if container == "python":
-        data = iter([row] * 2)
-    elif container.startswith("json"):
-        table.to_json(data, orient="records", lines=container == "jsonl")
-    else:
-        getattr(table, f"to_{container}")(data, index=False)
+    data = (
+        iter([row] * 2) if container == "python" else write_table(tmp_path / f"pairs.{container}", [row] * 2)
+    )
     assert samples(build(tmp_path, data, media_dir=tmp_path, max_rejected=0)) == [expected] * 2
 
 

@@ -1,11 +1,16 @@
 """Rows as a test states them, and samples as a person would read them."""
 
+import csv
+import json
 import re
 import shlex
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from gpucache import CachedDataset
 from gpucache.cli import main
-from tests.support.data import encoded, picture
+from tests.support.data import encoded, picture, write_jsonl
 
 PICTURES = {name: encoded(picture(seed=seed)) for seed, name in enumerate(["a.jpg", "b.jpg"])}
 _BOS, _EOS, _VISION_START = 257, 258, 260
@@ -14,6 +19,20 @@ _BOS, _EOS, _VISION_START = 257, 258, 260
 def save_pictures(folder):
     for name, content in PICTURES.items():
         (folder / name).write_bytes(content)
+
+
+def write_table(path, rows):
+    """In the container that the suffix names. A CSV cell spells a list as pandas does."""
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows))
+    else:
+        write_jsonl(path, rows)
+    return path
 
 
 def chat(*texts, **columns):

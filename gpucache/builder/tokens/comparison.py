@@ -154,7 +154,7 @@ def _stock_batch(
     processor = template.processor
     if not has_images(processor):
         return {"input_ids": np.array([processor(text, add_special_tokens=False)["input_ids"]])}
-    batch = (_with_pillow_backend(processor) if has_pixels else processor)(
+    batch = (with_pillow_backend(processor) if has_pixels else processor)(
         text=[text],
         images=[list(pictures)] if pictures else None,
         add_special_tokens=template.adds_special_tokens(text),
@@ -164,7 +164,7 @@ def _stock_batch(
     return {key: batch[key].numpy() for key in keys}
 
 
-def _with_pillow_backend(processor: Any) -> Any:
+def with_pillow_backend(processor: Any) -> Any:
     """The reference. The torchvision backend differs from it, and in old versions has no Lanczos filter."""
     kind = type(processor.image_processor)
     if not kind.__module__.startswith("transformers."):
