@@ -97,7 +97,7 @@ class _Dispatcher:
             expected = (
                 self._image_bytes * max(self._bar.total or 0, self._measured_rows) // self._measured_rows
             )
-            self._bar.set_postfix_str(f"images will take about {human_bytes(expected)}", refresh=False)
+            self._bar.set_postfix_str(f"needs {human_bytes(expected)}", refresh=False)
 
     def raise_earliest_error(self) -> None:
         """So that what a build says does not depend on which worker was quickest."""

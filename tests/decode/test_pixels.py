@@ -237,4 +237,4 @@ def test_a_build_says_what_each_store_takes_and_which_suits(tmp_path, capsys):
         printed = capsys.readouterr()
         assert f"raw {human_bytes(len(large))}, fit about 30.1 kB, pixels 150.5 kB" in printed.out
         assert "--store pixels suits" in printed.out
-    assert "images will take about 150.5 kB" in printed.err
+    assert "needs 150.5 kB" in printed.err
