@@ -261,7 +261,7 @@ def test_the_smolvlm_examples_held_out_loss_falls_and_it_scores_its_answers(tmp_
     assert after < before / 2
     rows = [json.loads(line) for line in (tmp_path / "shapes/train.jsonl").read_text().splitlines()]
     scored = re.findall(r"sample (\d+): (right|wrong): (.*)", printed)
-    assert scored
+    assert "right" in [verdict for _, verdict, _ in scored]
     for sample_id, verdict, answer in scored:
         assert (verdict == "right") == (answer == repr(rows[int(sample_id)]["answer"]))
 
