@@ -45,9 +45,17 @@ def route(size: Size, extent: Extent, resizes: Passes, views: int) -> tuple[Stop
 @functools.lru_cache(REMEMBERED_SIZES)
 def harmless_reduction(size: Size, resize: Sequence[Pass]) -> int:
     """By how much a JPEG may be reduced while it is decoded."""
-    # How many stored pixels become one, along the axis that shrinks less.
-    shrinkage = min(size[each.axis] * (each.stop - each.start) / each.size for each in resize)
-    return next((reduction for reduction in (8, 4, 2) if shrinkage >= reduction * _LEAST_OVERSAMPLING), 1)
+    shrinkage = min(_shrinkage(one_pass, size) for one_pass in resize)
+    for reduction in (8, 4, 2):
+        if shrinkage >= reduction * _LEAST_OVERSAMPLING:
+            return reduction
+    return 1
+
+
+def _shrinkage(one_pass: Pass, size: Size) -> float:
+    """How many stored pixels become one, along the pass's axis."""
+    pixels_used = size[one_pass.axis] * (one_pass.stop - one_pass.start)
+    return pixels_used / one_pass.size
 
 
 @functools.lru_cache(REMEMBERED_SIZES)
