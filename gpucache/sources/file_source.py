@@ -129,9 +129,11 @@ class FileSource(Source):
     def _require_utf8(self, head: bytes) -> None:
         """Tell a file in another encoding from a UTF-8 file with one spoiled line."""
         text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
+        if head.isascii() or not _UNDECODED.search(text):
+            return
         lines = text.splitlines()
         spoiled = [number for number, line in enumerate(lines, 1) if _UNDECODED.search(line)]
-        if spoiled and len(spoiled) >= min(2, len(lines)):
+        if len(spoiled) >= min(2, len(lines)):
             undecoded = len(_UNDECODED.findall(text))
             beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
             if undecoded * 2 > beyond_ascii - undecoded:

@@ -146,9 +146,10 @@ class Assembly:
 
     def _add_samples(self, part: Part, accepted: Flags, writers: _Writers) -> None:
         records = part.records
-        samples = records.samples[accepted]
-        slots = records.slots[accepted.repeat(records.samples["slots"])]
-        spans = records.spans[accepted.repeat(records.samples["spans"])]
+        # `compress` copies whole entries, where indexing with flags would go field by field.
+        samples = records.samples.compress(accepted)
+        slots = records.slots.compress(accepted.repeat(records.samples["slots"]))
+        spans = records.spans.compress(accepted.repeat(records.samples["spans"]))
         samples["shard"] = len(self.record_shards)
         samples["first_token"] = self.tokens + starts_of(samples["length"])
         samples["first_slot"] = writers.slots.entries + starts_of(samples["slots"])
@@ -162,7 +163,7 @@ class Assembly:
         writers.slots.append(slots)
         writers.spans.append(spans)
         if writers.prompts is not None:
-            writers.prompts.append(records.prompts[accepted])
+            writers.prompts.append(records.prompts.compress(accepted))
 
         if records.shard is not None:
             self.record_shards.append(records.shard)

@@ -143,7 +143,8 @@ def _array_difference(
         return f"our {key} has the shape {ours.shape}, and its has {theirs.shape}"
     if pixels is None or key != pixels.key:
         return None if np.array_equal(ours, theirs) else f"{key} differs"
-    levels = float(np.abs(ours - theirs).mean() * 255 * np.mean(pixels.std))
+    ours -= theirs  # in place: for a tiled picture, fresh memory would cost as much as the processor does
+    levels = float(np.abs(ours, out=ours).mean() * 255 * np.mean(pixels.std))
     return None if levels <= tolerance else f"{key} is off by {levels:.1f} levels of 255"
 
 
