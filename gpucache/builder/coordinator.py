@@ -1,5 +1,6 @@
 """Runs a build: owns the folder, has the parts built, and publishes the result."""
 
+import dataclasses
 import os
 import shutil
 import sqlite3
@@ -18,6 +19,7 @@ from gpucache.builder.read.inputs import Inputs
 from gpucache.builder.reuse.candidates import Candidates
 from gpucache.builder.reuse.freshness import is_current, require_same_settings, stale
 from gpucache.builder.reuse.old_images import catalogue_of
+from gpucache.builder.reuse.verdict import conditions_of
 from gpucache.builder.scratch import clean_scratch
 from gpucache.builder.summary import summary
 from gpucache.builder.workers.executors import open_executor
@@ -61,6 +63,9 @@ def run_build(job: Job, inputs: Inputs) -> Manifest:
 
 def _build(job: Job, inputs: Inputs, old: Manifest | None, *, just_built: bool) -> Manifest:
     provenance = job.provenance()
+    conditions, checked_under = conditions_of(job, provenance), old.checked_under if old else None
+    if conditions is not None and conditions == checked_under:
+        job = dataclasses.replace(job, compares_pictures=False)
     resume = just_built or all(source.repeatable for source in inputs.sources)
     candidates = Candidates(job, provenance.work_digest(), old, resume=resume, is_new=just_built)
     draft = new_path(job.out, "draft", "tmp")
@@ -69,12 +74,12 @@ def _build(job: Job, inputs: Inputs, old: Manifest | None, *, just_built: bool) 
     with clean_scratch(job.out):
         catalogue = catalogue_of(job, old if job.overwrite else None, caches)
         with open_executor(job, Worker(job, provenance.work_digest(), catalogue)) as executor:
-            parts, images = build_parts(job, inputs, candidates, executor)
-    if catalogue is not None:
-        parts = compacted(job.out, parts)
-    assembly = Assembly(job.out, parts, images=images, split=_split_of(extended, inputs.caches))
+            built = build_parts(job, inputs, candidates, executor)
+    parts = built.parts if catalogue is None else compacted(job.out, built.parts)
+    assembly = Assembly(job.out, parts, images=built.images, split=_split_of(extended, inputs.caches))
     assembly.run(rejected=draft)
     manifest = make_manifest(job, provenance, assembly, inputs.sources, extended)
+    manifest = dataclasses.replace(manifest, checked_under=conditions if built.was_checked else checked_under)
 
     # If this build fails, an old cache keeps its own list.
     rejected = draft.replace(job.out / ("rejected.new.jsonl" if old else REJECTED))

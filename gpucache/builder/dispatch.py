@@ -23,6 +23,7 @@ from gpucache.store.files import File
 class Built(NamedTuple):
     parts: list[File]
     images: int
+    was_checked: bool  # False if every chunk was found done
 
 
 class _Running(NamedTuple):
@@ -51,7 +52,7 @@ def build_parts(job: Job, inputs: Inputs, candidates: Candidates, executor: Exec
             dispatcher.raise_earliest_error()
             raise
     candidates.require_end_at(chunker.rows)
-    return Built(dispatcher.parts(), chunker.images)
+    return Built(dispatcher.parts(), chunker.images, was_checked=Checks.BASICS in dispatcher.checked)
 
 
 class _Dispatcher:
@@ -61,11 +62,11 @@ class _Dispatcher:
         self._parts: dict[int, File] = {}  # by first row
         self._running: dict[Future[Outcome], _Running] = {}  # in the order of their rows
         self._finished: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
-        self._checked = Checks.NONE
+        self.checked = Checks.NONE
         self._measured_rows = self._image_bytes = 0
 
     def submit(self, chunk: PackedChunk, candidates: list[Candidate]) -> None:
-        checks = (Checks.BASICS | chunk.details).without(self._checked)
+        checks = (Checks.BASICS | chunk.details).without(self.checked)
         if checks:
             for running in self._running.values():
                 checks = checks.without(running.checks)
@@ -84,7 +85,7 @@ class _Dispatcher:
             outcome = future.result()
             rows = self._running.pop(future).rows
             self._parts[rows.start] = outcome.part
-            self._checked |= outcome.checked
+            self.checked |= outcome.checked
             if outcome.image_bytes is not None:
                 self._show_expected_size(len(rows), outcome.image_bytes)
             self._bar.update(len(rows))

@@ -46,6 +46,7 @@ class Job:
     max_rejected: float = 0.05
     context_length: int | None = None
     overwrite: bool = False
+    compares_pictures: bool = True  # with the stock processor's, in the self-check
     quiet: bool = False
 
     def __post_init__(self) -> None:

@@ -33,6 +33,7 @@ _LATER_KEYS: dict[str, Any] = {
     "special_tokens": {},
     "split": "order",
     "context_length": None,
+    "checked_under": None,
 }
 
 
@@ -54,6 +55,7 @@ class Manifest:
     tokenizer: Settings
     special_tokens: Settings  # those that the tokens depend on, by name
     policies: Settings
+    checked_under: str | None = None  # the conditions under which its pixels were the stock processor's
     split: str  # what the index's split groups follow from: "content", or as in format 1 "order"
     sources: list[SourceStamp]
     samples: int
@@ -136,6 +138,7 @@ def _to_stored(manifest: Manifest) -> dict[str, Any]:
         "tokenizer": manifest.tokenizer,
         "special_tokens": manifest.special_tokens,
         "policies": manifest.policies,
+        "checked_under": manifest.checked_under,
         "split": manifest.split,
         "sources": [{"name": source.name, "stamp": source.stamp} for source in manifest.sources],
         "samples": manifest.samples,
@@ -169,6 +172,7 @@ def _from_stored(fields: Mapping[str, Any]) -> Manifest:
         settings=fields["settings"],
         tokenizer=fields["tokenizer"],
         special_tokens=fields["special_tokens"],
+        checked_under=fields["checked_under"],
         split=fields["split"],
         policies=stored_policies(fields["policies"]),
         sources=[SourceStamp(source["name"], source["stamp"]) for source in fields["sources"]],

@@ -127,6 +127,25 @@ def test_the_build_stops_where_the_stock_processor_disagrees(tmp_path, monkeypat
     assert not (tmp_path / "cache/manifest.json").exists()
 
 
+@pytest.mark.parametrize("change", [None, "transformers", "gpucache", "processor"])
+def test_a_rebuild_compares_pictures_again_only_if_something_has_changed(tmp_path, monkeypatch, change):
+    processor = models.processor("qwen2")
+    rows = [chat("<image>a", answer, image=save_picture(tmp_path / "a.jpg")) for answer in "bc"]
+    build(tmp_path, rows[:1], model=processor)
+    change_the_filter(monkeypatch, processor)  # which only a comparison can notice
+    if change is None:
+        assert len(CachedDataset(build(tmp_path, rows[::-1], model=processor, overwrite=True))) == 2
+        return
+    if change == "processor":
+        monkeypatch.setattr(processor.image_processor, "a_new_setting", True, raising=False)
+    else:
+        release = "transformers_release" if change == "transformers" else "gpucache.__version__"
+        later = (lambda: "99.0") if change == "transformers" else "99.0"
+        monkeypatch.setattr(f"gpucache.builder.reuse.verdict.{release}", later)
+    with pytest.raises(ModelError, match="pixel_values is off by"):
+        build(tmp_path, rows[::-1], model=processor, overwrite=True)
+
+
 def test_a_cache_is_refused_for_another_model_but_not_for_harmless_changes(tmp_path):
     rows = [chat("<image>a", "b", image=save_picture(tmp_path / "a.jpg"))]
     processor = models.processor("qwen2")

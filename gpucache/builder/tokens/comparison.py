@@ -41,23 +41,28 @@ class Case(NamedTuple):
     original: Mapping[Any, Any]  # the row, if it is at hand
 
 
-def difference_from_stock(
+def difference_in_text(
     recipe: TrainingRecipe, template: TemplateEncoder, case: Case, tokens: Tokens
 ) -> str | None:
-    """The first difference, in words."""
-    vision, example, tolerance = recipe.vision, case.example, case.tolerance
+    """The first in what the template writes or in what is supervised, in words."""
+    example = case.example
     text = template.renderer.render(example.turns, example.variables)
     stock = stock_texts(template.renderer, case.original, example)
     if stock and text not in stock:
         start = len(os.path.commonprefix([text, stock[0]]))  # noqa: RUF071
         shown = slice(start, start + _CHARACTERS_SHOWN)
         return f"of the row as it stands it writes {stock[0][shown]!r} where we have {text[shown]!r}"
+    segment, _ = _as_loaded(recipe, case, tokens)
+    return _label_fault(template, example, segment)
 
-    images = [image.to_decode(recipe.geometry(*image.upright_size)) for image in case.images]
-    expansion = expand_one(tokens, [image.geometry for image in images], vision)
-    (segment,) = recipe.task.cut(expansion).apply([tokens])
-    if fault := _label_fault(template, example, segment):
-        return fault
+
+def difference_in_batch(
+    recipe: TrainingRecipe, template: TemplateEncoder, case: Case, tokens: Tokens
+) -> str | None:
+    """The first in the IDs, the pixels or any other key, in words."""
+    vision, tolerance = recipe.vision, case.tolerance
+    text = template.renderer.render(case.example.turns, case.example.variables)
+    segment, images = _as_loaded(recipe, case, tokens)
     pictures = [upright_picture(image) for image in images]
     if process := vision.batch_processor("the cache"):
         # It is the stock processor, but raises if it cannot find the answer.
@@ -76,6 +81,13 @@ def difference_from_stock(
         if fault := _array_difference(key, ours[key], theirs[key], vision.pixels, tolerance):
             return fault
     return None
+
+
+def _as_loaded(recipe: TrainingRecipe, case: Case, tokens: Tokens) -> tuple[Segment, list[EncodedImage]]:
+    images = [image.to_decode(recipe.geometry(*image.upright_size)) for image in case.images]
+    expansion = expand_one(tokens, [image.geometry for image in images], recipe.vision)
+    (segment,) = recipe.task.cut(expansion).apply([tokens])
+    return segment, images
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from gpucache.builder.job import Job
 from gpucache.builder.read.checks import Checks, details_to_check
 from gpucache.builder.read.chunks import Chunk
 from gpucache.builder.read.media import ImageFile
-from gpucache.builder.tokens.comparison import Case, difference_from_stock
+from gpucache.builder.tokens.comparison import Case, difference_in_batch, difference_in_text
 from gpucache.builder.tokens.write import encode
 from gpucache.errors import DataError, ModelError, RowError
 from gpucache.recipes.composed import BuildRecipe
@@ -45,20 +45,23 @@ def self_check(job: Job, chunk: Chunk, wanted: Checks) -> Checks:
         return wanted
     for case in _chosen_rows(job, chunk, template, wanted):
         for side in case.example.sides():
-            _compare(recipe, case._replace(example=side), template)
+            _compare(job, recipe, case._replace(example=side), template)
         passed |= details_to_check(case.example)
-    if Checks.BASICS in wanted:
+    if Checks.BASICS in wanted and job.compares_pictures:
         for case in _probes(job):
-            _compare(recipe, case, template)
+            _compare(job, recipe, case, template)
     return passed
 
 
-def _compare(recipe: BuildRecipe, case: Case, template: TemplateEncoder) -> None:
+def _compare(job: Job, recipe: BuildRecipe, case: Case, template: TemplateEncoder) -> None:
     records = encode(recipe, case.example, Counter())
     if isinstance(records, RowError):
         return
     ((tokens, _, _),) = records
-    if difference := difference_from_stock(recipe.training, template, case, tokens):
+    difference = difference_in_text(recipe.training, template, case, tokens)
+    if difference is None and (job.compares_pictures or not case.images):
+        difference = difference_in_batch(recipe.training, template, case, tokens)
+    if difference:
         raise ModelError(
             f"{case.where}: gpucache and {type(template.processor).__name__} of transformers "
             f"{transformers_release()} disagree: {difference}. Nothing was built. Upgrade gpucache, "
