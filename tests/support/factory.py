@@ -1,11 +1,12 @@
 """A tiny model and a dataset in LLaMA-Factory's layout, with a config that trains one on the other."""
 
 import json
+import random
 
 import yaml
 
 from tests.support import models
-from tests.support.data import write_jsonl
+from tests.support.data import save_picture, sentence, write_jsonl
 
 TAGS = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
 DATASETS = {
@@ -63,3 +64,33 @@ def write_run(folder, family, dataset, rows, **settings):
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder / "config.yaml"
+
+
+def chats(folder, count, sizes):
+    rng, rows = random.Random(0), []
+    for number in range(count):
+        images = [
+            save_picture(folder / f"{number}-{n}.jpg", *rng.choice(sizes), number + n)
+            for n in range(number % 3 + number % 2)
+        ]
+        texts = [
+            "<image>" * len(images) + sentence(rng),
+            *(sentence(rng) for _ in range(1 + 2 * (number % 2))),
+        ]
+        rows.append(
+            {
+                "messages": [
+                    {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
+                ],
+                "images": images,
+            }
+        )
+    return rows
+
+
+def pairs(folder, count):
+    rows = chats(folder, count, [(56, 84), (112, 56)])
+    for number, row in enumerate(rows):
+        row["chosen"] = row["messages"].pop()
+        row["rejected"] = {"role": "assistant", "content": "so " + sentence(random.Random(number), 30)}
+    return rows
