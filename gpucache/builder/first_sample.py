@@ -8,6 +8,7 @@ import numpy as np
 
 from gpucache.store.cache import Cache
 from gpucache.store.manifest import Manifest
+from gpucache.store.pairs import CHOSEN_HEADING, REJECTED_HEADING
 from gpucache.store.records import record_ids, record_text
 
 _EDGE_CHARACTERS = 150  # shown of each end of a long stretch
@@ -22,14 +23,14 @@ def first_sample(folder: Path, manifest: Manifest) -> list[str]:
     ids, vocabulary = record_ids(record).tolist(), cache.vocabulary()
     edges = [0, *(edge for span in view.spans.tolist() for edge in span), len(ids)]
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character may lie in several tokens
-    marks = iter(["\n(chosen) ", "\n(rejected) "] if manifest.settings.get("pairs") else [])
+    headings = iter([CHOSEN_HEADING, REJECTED_HEADING] if manifest.settings.get("pairs") else [])
     stretches = []
     for number, (start, end) in enumerate(itertools.pairwise(edges)):
         spelled = b"".join(vocabulary.get(token, f"<{token}>".encode()) for token in ids[start:end])
         text = _shortened(decoder.decode(spelled))
         is_supervised = number % 2 == 1
         if is_supervised and start == end:
-            stretches.append(next(marks, ""))
+            stretches.append(next(headings, ""))
         else:
             stretches.append(f"[[{text}]]" if is_supervised else text)
     if len(stretches) > _MOST_STRETCHES:

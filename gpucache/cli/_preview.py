@@ -13,6 +13,7 @@ from gpucache.loading.samples.cached import CachedSamples
 from gpucache.recipes.chat.prompts import shared_start
 from gpucache.recipes.tokens import IGNORE, spans_of
 from gpucache.store.index import scan
+from gpucache.store.pairs import CHOSEN_HEADING, REJECTED_HEADING
 
 
 class Piece(NamedTuple):
@@ -65,9 +66,9 @@ def _preview(samples: CachedSamples, sample_id: int, vocabulary: Mapping[int, by
     shared = min(shared_start(ids, other_ids), spans_of(sample.segment.labels)[0][0])
     pieces = [
         *_pieces(ids[:shared], labels[:shared], images_by_start, vocabulary),
-        Piece("context", "\n(chosen) "),
+        Piece("context", CHOSEN_HEADING),
         *_pieces(ids[shared:], labels[shared:], {}, vocabulary),
-        Piece("context", "\n(rejected) "),
+        Piece("context", REJECTED_HEADING),
         *_pieces(other_ids[shared:], other_labels[shared:], {}, vocabulary),
     ]
     return Preview(f"{title}; {len(other_ids):,} tokens with the rejected answer", pieces, sample.images)

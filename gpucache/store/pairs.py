@@ -13,6 +13,7 @@ from gpucache._numbers import Flags, Ints
 from gpucache.store.index import IndexView
 
 Spans = Sequence[Sequence[int]]
+CHOSEN_HEADING, REJECTED_HEADING = "\n(chosen) ", "\n(rejected) "  # wherever a pair is shown
 
 
 class Sides(NamedTuple):
