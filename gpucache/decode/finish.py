@@ -120,12 +120,14 @@ class Finisher:
         """`out` ends in (channel, frame, y, x). It is cut into slabs along its first axis."""
         size = len(out) if out.is_cuda else max(1, _SLAB_VALUES * len(out) // out.numel())
         scale = self._masked_scale if masked else self._scale
+        # torch's vector code takes one repeated operand at most, so the shift is written out as a line.
+        shift = self._shift.expand(-1, -1, -1, out.shape[-1]).contiguous()
         slabs, sources = out.split(size), levels.expand_as(out).split(size)
         integers = out.view(torch.int32).split(size) if masked else sources
         for slab, source, as_integers in zip(slabs, sources, integers, strict=True):
             if masked:
                 torch.bitwise_and(source, self._channel_masks, out=as_integers)
-            slab.copy_(as_integers).mul_(scale).add_(self._shift)
+            torch.addcmul(shift, slab.copy_(as_integers), scale, out=slab)
 
 
 def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> None:
