@@ -9,9 +9,11 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision.transforms import functional
 
+from gpucache.decode.pictures import open_stored
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.pixel_error import pillow_views
 from gpucache.recipes.geometry import Geometry, Pixels
+from gpucache.store.planes import is_planes
 
 
 class ExportedImage(NamedTuple):
@@ -31,7 +33,10 @@ def export(dataset: CachedDataset, folder: Path) -> list[Sample]:
         sample = []
         for place, image in enumerate(dataset[number]["images"]):
             path = folder / f"{number}-{place}.img"
-            path.write_bytes(image.data.data)
+            if is_planes(image.data):
+                open_stored(image.data).save(path, "PPM")  # the ordinary file with nothing to decode
+            else:
+                path.write_bytes(image.data.data)
             sample.append(ExportedImage(path, image.orientation != 1, image.geometry))
         samples.append(sample)
     return samples

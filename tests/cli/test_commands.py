@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from gpucache import CachedDataset, GpuCachedLoader
+from gpucache import CachedDataset, GpuCachedLoader, build_cache
 from gpucache.cli import main
 from tests.support import models
 from tests.support.data import answers, build, python, save_picture, visualglm_rows, write_jsonl
@@ -209,3 +209,16 @@ def test_the_benchmark_gives_medians_against_the_lazy_loader(visualglm_cache, tm
     monkeypatch.setattr(compare, "_run", lambda name, *_: {"images_per_second": rates[name].pop()})
     report = compare.compare(visualglm_cache, tmp_path, samples=4, batch_size=2, threads=1, rounds=3)
     assert [row["ratio"] for row in report["results"]] == [0.25, 1, 3]
+
+
+def test_the_benchmarks_baselines_can_read_a_cache_of_pixels(visualglm_cache, tmp_path):
+    from gpucache.bench.baselines import LazyDataset, export
+
+    raw = CachedDataset(visualglm_cache)
+    planes = CachedDataset(build_cache(visualglm_cache, out=tmp_path / "c", model="bytes", store="pixels"))
+    pixels = raw.source.about.recipe.vision.pixels
+    from_raw = LazyDataset(export(raw, tmp_path / "raw"), pixels)
+    from_planes = LazyDataset(export(planes, tmp_path / "planes"), pixels)
+    for number in range(len(raw)):
+        (expected,), (found,) = from_raw[number], from_planes[number]
+        assert (found - expected).abs().mean() * 255 * max(pixels.std) < 1
