@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
+Size = tuple[int, int]  # a picture's height and width
 
 Whole = TypeVar("Whole", int, Ints)
 Sliced = TypeVar("Sliced", list[Any], Ints)

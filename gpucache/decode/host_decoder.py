@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 import simplejpeg
 
-from gpucache._numbers import Bytes, ceil_div
+from gpucache._numbers import Bytes, Size, ceil_div
 from gpucache.decode.jobs import EncodedImage, passes
 from gpucache.decode.pictures import is_jpeg, open_stored
 from gpucache.decode.resizers import PILLOW_FILTERS, Resizer, Step, fastest_resizer
-from gpucache.decode.routes import WHOLE, Size, Stop, box_of, harmless_reduction, route, size_after
+from gpucache.decode.routes import WHOLE, Stop, box_of, harmless_reduction, route, size_after
 from gpucache.recipes.geometry import Filter
 from gpucache.store.planes import is_planes, planes_of
 

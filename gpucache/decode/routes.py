@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpucache._numbers import Size
 from gpucache.decode.jobs import ACROSS, DOWN, Pass, Passes
 from gpucache.decode.resizers import Box
 from gpucache.recipes.geometry import REMEMBERED_SIZES
 
-Size = tuple[int, int]
 Extent = tuple[float, float]  # the share of each axis that is real: a reduced JPEG ends in a partial pixel
 WHOLE = (1.0, 1.0)
 

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import msgpack
 import numpy as np
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Ints, Size
 from gpucache.store.files import File, new_path, read_checked, seal
 
 EXPANSIONS = "expansions"  # its name among the manifest's tables
 _WIDTH_BITS = 32
 
 Runs = tuple[tuple[int, int], ...]  # (value, count) pairs
-Size = tuple[int, int]  # the upright height and width
 
 
 class ImageTokens(NamedTuple):

@@ -2,12 +2,11 @@
 
 from typing import Protocol
 
+from gpucache._numbers import Size
 from gpucache.builder.images import fit, pixels
 from gpucache.builder.images.check import StoredImage
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.recipes.geometry import Geometry
-
-Size = tuple[int, int]
 
 
 class Store(Protocol):

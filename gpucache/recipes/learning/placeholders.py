@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from gpucache._numbers import Size
 from gpucache.errors import RowError
-from gpucache.store.expansions import ImageTokens, Runs, Size
+from gpucache.store.expansions import ImageTokens, Runs
 
 if TYPE_CHECKING:
     import torch

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from gpucache._numbers import Size
 from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.recipes.expansion import expand_one
 from gpucache.recipes.tasks.padding import decoder_only_batch
@@ -14,7 +15,6 @@ from gpucache.recipes.tasks.supervised import Supervised
 from gpucache.recipes.tokens import Segment
 from gpucache.recipes.visions.learned import LearnedVision
 from gpucache.sources.example import Example, Turn
-from gpucache.store.expansions import Size
 
 # Each row's question, and the sizes of its pictures. White space beside an image may merge with its tokens.
 _ROWS: list[tuple[tuple[str | None, ...], list[Size]]] = [

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Ints, Size
 from gpucache.errors import ModelError
 from gpucache.recipes.geometry import Geometry, Resize, spell
 from gpucache.recipes.learning.finishing import StockFinisher
@@ -16,7 +16,7 @@ from gpucache.recipes.learning.placeholders import Placeholders
 from gpucache.recipes.tasks.padding import pad
 from gpucache.recipes.tokens import Segment, Sequences, unsupervised
 from gpucache.recipes.visions.protocol import Vision
-from gpucache.store.expansions import ExpansionTable, ImageTokens, Size
+from gpucache.store.expansions import ExpansionTable, ImageTokens
 
 _REMEMBERED_SIZES = 1 << 14  # more than a chunk has
 

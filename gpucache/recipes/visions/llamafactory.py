@@ -6,15 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Ints, Size
 from gpucache.recipes.geometry import Geometry, Pixels, Resize
 from gpucache.recipes.settings import from_settings
 from gpucache.recipes.tokens import Segment, Sequences
 from gpucache.recipes.visions.family import Family
 from gpucache.recipes.visions.protocol import Vision
 from gpucache.recipes.visions.qwen_vl import MAX_ASPECT_RATIO, QwenVl
-
-Size = tuple[int, int]
 
 _QWEN_SHORTEST_EDGE = 28
 _QWEN_CUT_ASPECT_RATIO = 180

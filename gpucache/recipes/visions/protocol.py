@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import numpy as np
 from PIL import Image
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Ints, Size
 from gpucache.errors import RowError
 from gpucache.recipes.geometry import Geometry, Pixels
 from gpucache.recipes.tokens import Segment, Sequences, unsupervised
-from gpucache.store.expansions import ExpansionTable, Size
+from gpucache.store.expansions import ExpansionTable
 
 if TYPE_CHECKING:
     import torch
