@@ -29,6 +29,11 @@ def starts_of(lengths: NDArray[np.integer[Any]]) -> Ints:
     return np.asarray(lengths.cumsum(dtype=np.int64) - lengths)
 
 
+def owners_of(counts: NDArray[np.integer[Any]]) -> Ints:
+    """For things that are listed owner by owner, so many for each, the owner that each belongs to."""
+    return np.arange(len(counts)).repeat(counts)
+
+
 def places_in(starts: Ints, lengths: Ints) -> Ints:
     """All the numbers of these ranges, one range after another."""
     # A range that begins at `start` begins at the sum of the earlier lengths in the result.

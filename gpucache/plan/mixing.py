@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from gpucache._numbers import Ints, starts_of
+from gpucache._numbers import Ints, owners_of, starts_of
 from gpucache.plan.population import Shuffle
 
 # Within this many places the parts come in a random order. Saved positions depend on it.
@@ -70,6 +70,6 @@ def _drawn_before(counts: Sequence[int], place: int) -> Ints:
 
 def _evenly_spread(counts: Ints) -> Ints:
     """Each part's number, as often as its count."""
-    parts = np.arange(len(counts)).repeat(counts)
+    parts = owners_of(counts)
     share_done = (np.arange(len(parts)) - starts_of(counts)[parts]) / counts[parts]
     return parts[np.argsort(share_done, kind="stable")]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpucache._numbers import owners_of
 from gpucache.store.cache import Cache
 from gpucache.store.parts import read_part
 
@@ -19,7 +20,7 @@ def shares_by_source(cache: Cache) -> dict[str, Share]:
     for file in cache.manifest.parts:
         part = read_part(cache.folder, file.name)
         records, origins = part.records, len(part.origins)
-        slot_owner = np.arange(len(records.samples)).repeat(records.samples["slots"])
+        slot_owner = owners_of(records.samples["slots"])
         accepted = np.ones(len(records.samples), bool)
         accepted[slot_owner[cache.index.images.take(records.slots["image"])["size"] == 0]] = False
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpucache._numbers import Ints, places_in
+from gpucache._numbers import Ints, owners_of, places_in
 from gpucache.store.files import File, damaged
 from gpucache.store.manifest import MANIFEST
 from gpucache.store.prompts import PROMPT, PROMPTS
@@ -100,7 +100,7 @@ class Index:
         counts = counts.astype(np.int64)
         if counts.max(initial=0) > len(table):
             raise damaged(self._folder, "has an index that contradicts itself")
-        return table.take(places_in(firsts, counts)), np.arange(len(counts)).repeat(counts)
+        return table.take(places_in(firsts, counts)), owners_of(counts)
 
 
 def entries_of(dtype: np.dtype[Any], count: int, **columns: ArrayLike) -> Entries:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TextIO
 import numpy as np
 import xxhash
 
-from gpucache._numbers import Flags, Ints, starts_of
+from gpucache._numbers import Flags, Ints, owners_of, starts_of
 from gpucache.builder.publish.split_groups import NO_IMAGE, SplitGroups
 from gpucache.builder.scratch import FailedImages
 from gpucache.errors import RowError
@@ -118,14 +118,14 @@ class Assembly:
         self.expansions = self.expansions.joined(images.expansions)
         for failure in images.failures:
             failed.note(failure.number, failure.kind, failure.detail)
-        self._groups.join(part.records.slots["image"], _owners(part.records.samples["slots"]))
+        self._groups.join(part.records.slots["image"], owners_of(part.records.samples["slots"]))
 
     def _settle_rows(self, part: Part, images: Table, failed: FailedImages, log: TextIO) -> Flags:
         """Lists the part's rejected rows, and returns which of its samples have all of their images."""
         records = part.records
         errors = {failure.number: RowError(failure.kind, failure.detail) for failure in records.failures}
         accepted = np.ones(len(records.samples), bool)
-        slot_owner, slot_image = _owners(records.samples["slots"]), records.slots["image"]
+        slot_owner, slot_image = owners_of(records.samples["slots"]), records.slots["image"]
         for slot in np.flatnonzero(images.take(slot_image)["size"] == 0).tolist():
             sample = slot_owner[slot]
             accepted[sample] = False
@@ -175,11 +175,6 @@ class Assembly:
         if (lacking := int(ids.max(initial=0)) + 1 - len(self._token_occurs)) > 0:
             self._token_occurs = np.pad(self._token_occurs, (0, lacking))
         self._token_occurs[ids] = True
-
-
-def _owners(counts: Ints) -> Ints:
-    """For things that are listed sample by sample, the sample that each belongs to."""
-    return np.arange(len(counts)).repeat(counts)
 
 
 def _first_images(samples: Entries, slots: Entries) -> Ints:
