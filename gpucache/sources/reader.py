@@ -85,7 +85,7 @@ def _read_source(source: Source, convert: Converter) -> Iterator[ReadRow]:
     """Raises if none of its rows, or of its first many, has a known schema."""
     first_keys: list[str] | None = None
     all_unknown = source.rows_read == 0
-    is_read_as_it_is = not any(source.options.naming._replace(unanswered=False))
+    is_read_as_it_is = not source.options.naming.names_any_key
     for number, row in enumerate(source.rows(), source.rows_read + 1):
         source.rows_read = number
         reading = row if isinstance(row, RowError) else _convert(row, source, number, convert)

@@ -43,6 +43,10 @@ class Naming(NamedTuple):
     response: Format | None
     unanswered: bool
 
+    @property
+    def names_any_key(self) -> bool:
+        return bool(self.columns or self.ignored or self.prompt or self.response)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:

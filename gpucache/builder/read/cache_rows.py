@@ -51,7 +51,7 @@ class CacheSource(Source):
         folder = Path(name).expanduser().absolute()
         self.cache = Cache(folder, read_manifest(folder))
         manifest = self.cache.manifest
-        if any(options.naming._replace(unanswered=False)):
+        if options.naming.names_any_key:
             raise OptionError(
                 f"{name} is a cache, whose rows have been read. Leave out the options on columns."
             )
