@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
 
+from gpucache._numbers import Bytes
 from gpucache.builder.images import jpeg
 from gpucache.builder.job import ImagePolicy
+from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import FIRST_TRANSPOSED, NO_SAMPLE, EncodedImage
 from gpucache.errors import RowError
-from gpucache.recipes.geometry import Geometry
+from gpucache.recipes.geometry import Geometry, Resize
 
 # Not every format that Pillow knows: EPS, for one, is decoded by running a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM", "ICO")
@@ -42,6 +44,13 @@ class StoredImage(NamedTuple):
     def to_decode(self, geometry: Geometry) -> EncodedImage:
         data = np.frombuffer(self.content, np.uint8)
         return EncodedImage(data, self.height, self.width, self.orientation, geometry, NO_SAMPLE)
+
+    def resized(self, upright_size: tuple[int, int], decoder: HostDecoder) -> Bytes:
+        """Four-byte pixels, still in the stored orientation."""
+        image = self.to_decode(Geometry(resizes=(Resize(*upright_size),), tokens=()))
+        pixels = np.empty((*image.view_sizes()[0], 4), np.uint8)
+        decoder.decode(image, [pixels])
+        return pixels
 
 
 def check_image(content: bytes, policy: ImagePolicy) -> StoredImage:

@@ -9,7 +9,7 @@ from PIL import Image
 from gpucache._numbers import Bytes
 from gpucache.builder.images.check import StoredImage, encode_png
 from gpucache.decode.host_decoder import HostDecoder
-from gpucache.recipes.geometry import Geometry, Resize
+from gpucache.recipes.geometry import Geometry
 
 # The quantisation step falls until the mean error, in levels of 255, is within this.
 _TOLERANCE = 1.9
@@ -36,10 +36,8 @@ def shrink(stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> Sto
     size = needed_size(stored.upright_size, geometry)
     if size == stored.upright_size:
         return stored
-    image = stored.to_decode(Geometry(resizes=(Resize(*size),), tokens=()))
-    height, width = image.view_sizes()[0]
-    pixels = np.empty((height, width, 4), np.uint8)
-    decoder.decode(image, [pixels])
+    pixels = stored.resized(size, decoder)
+    height, width, _ = pixels.shape
     content = _encode(np.ascontiguousarray(pixels[..., :3]))
     halves_the_pixels = 2 * height * width <= stored.height * stored.width
     if len(content) >= len(stored.content) and not halves_the_pixels:

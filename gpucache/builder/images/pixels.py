@@ -6,8 +6,8 @@ import numpy as np
 
 from gpucache.builder.images.check import StoredImage
 from gpucache.decode.host_decoder import HostDecoder
-from gpucache.decode.jobs import FLIPS
-from gpucache.recipes.geometry import Geometry, Resize
+from gpucache.decode.jobs import FIRST_TRANSPOSED, FLIPS
+from gpucache.recipes.geometry import Geometry
 from gpucache.store.planes import pack_planes, packed_size
 
 NOTE = "images kept as pixels"
@@ -25,9 +25,9 @@ def stored_bytes(upright_size: tuple[int, int], geometry: Geometry) -> int:
 
 def convert(stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> StoredImage:
     height, width = needed_size(stored.upright_size, geometry)
-    image = stored.to_decode(Geometry(resizes=(Resize(height, width),), tokens=()))
-    pixels = np.empty((*image.view_sizes()[0], 4), np.uint8)
-    decoder.decode(image, [pixels])
-    upright = np.flip(pixels.swapaxes(0, 1) if image.transposed else pixels, FLIPS[image.orientation])
+    pixels = stored.resized((height, width), decoder)
+    if stored.orientation >= FIRST_TRANSPOSED:
+        pixels = pixels.swapaxes(0, 1)
+    upright = np.flip(pixels, FLIPS[stored.orientation])
     notes = stored.notes if NOTE in stored.notes else (*stored.notes, NOTE)
     return StoredImage(pack_planes(upright), height, width, orientation=1, notes=notes)
