@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache._numbers import Ints
-from gpucache.recipes.geometry import Geometry
+from gpucache.recipes.geometry import Geometry, Resize
 
 IGNORE = -100  # the label of a token that has no loss
 
@@ -37,6 +37,12 @@ Sequences = Sequence[Sequence[Segment]]
 
 def unsupervised(ids: Ints, geometries: Sequence[Geometry] = (), *, attended: bool = True) -> Segment:
     return Segment(ids, np.full(len(ids), IGNORE), geometries, attended)
+
+
+def first_views(sequences: Sequences) -> list[Resize]:
+    """Of each image of a batch, in order."""
+    segments = [segment for sequence in sequences for segment in sequence]
+    return [geometry.views[0] for segment in segments for geometry in segment.geometries]
 
 
 def spans_of(labels: Ints) -> list[list[int]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpucache.recipes.geometry import Geometry, Pixels, Resize
 from gpucache.recipes.processors import media_tokens
-from gpucache.recipes.tokens import Sequences
+from gpucache.recipes.tokens import Sequences, first_views
 from gpucache.recipes.visions.family import Family, colour_settings
 from gpucache.recipes.visions.protocol import consecutive_cells
 
@@ -71,9 +71,7 @@ class Gemma4(Family):
 
     def complete_batch(self, batch: dict[str, Any], sequences: Sequences) -> dict[str, Any]:
         batch["mm_token_type_ids"] = (batch["input_ids"] == self.image_id).astype(np.int64)
-        segments = [segment for sequence in sequences for segment in sequence]
-        views = [geometry.views[0] for segment in segments for geometry in segment.geometries]
-        if views:
+        if views := first_views(sequences):
             positions = np.full((len(views), self._patches, 2), _PADDING_POSITION, np.int64)
             for of_image, view in zip(positions, views, strict=True):
                 y, x = np.indices((view.height // self.patch, view.width // self.patch)).reshape(2, -1)

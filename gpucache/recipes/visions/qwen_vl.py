@@ -13,7 +13,7 @@ from gpucache._versions import transformers_version
 from gpucache.errors import RowError
 from gpucache.recipes.geometry import Geometry, Pixels, Resize
 from gpucache.recipes.processors import size_entry
-from gpucache.recipes.tokens import Segment, Sequences, unsupervised
+from gpucache.recipes.tokens import Segment, Sequences, first_views, unsupervised
 from gpucache.recipes.visions.family import Family, colour_settings
 from gpucache.recipes.visions.protocol import consecutive_cells
 
@@ -125,9 +125,7 @@ class QwenVl(Family):
     def complete_batch(self, batch: dict[str, Any], sequences: Sequences) -> dict[str, Any]:
         if transformers_version() >= _TOKEN_TYPES_SINCE:
             batch["mm_token_type_ids"] = (batch["input_ids"] == self.image_id).astype(np.int64)
-        segments = [segment for sequence in sequences for segment in sequence]
-        views = [geometry.views[0] for segment in segments for geometry in segment.geometries]
-        if views:
+        if views := first_views(sequences):
             grids = [(1, view.height // self.patch, view.width // self.patch) for view in views]
             batch["image_grid_thw"] = np.array(grids)
         return batch
