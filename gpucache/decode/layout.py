@@ -14,9 +14,8 @@ class Placed(NamedTuple):
     image: EncodedImage
     first_cell: int
     cells: int
-    view_size: (
-        tuple[int, int] | None
-    )  # None with several views, whose cells another image's would come between
+    # None with several views, whose cells another image's would come between.
+    view_size: tuple[int, int] | None
 
 
 class Layout(NamedTuple):

@@ -33,12 +33,8 @@ class Waits:
             self.read += read
             self.decode += decode
         waited_long = self.read + self.decode >= _WARN_AFTER_SECONDS * _WARN_AT_SHARE
-        if (
-            waited_long
-            and self.batches >= _WARN_AFTER_BATCHES
-            and not self.warned
-            and self.share > _WARN_AT_SHARE
-        ):
+        has_seen_enough = waited_long and self.batches >= _WARN_AFTER_BATCHES
+        if has_seen_enough and not self.warned and self.share > _WARN_AT_SHARE:
             self.warned = True
             advice = _ADVICE[self.bottleneck]
             warnings.warn(

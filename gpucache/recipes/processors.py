@@ -136,9 +136,8 @@ def config_beside(processor: Any) -> Mapping[str, Any]:
 def context_length(processor: Any, config: Mapping[str, Any]) -> int | None:
     """How many tokens the model takes, by its configuration or else its tokenizer."""
     of_text = config.get("text_config") or config
-    length = of_text.get("max_position_embeddings") or getattr(
-        tokenizer_of(processor), "model_max_length", None
-    )
+    of_tokenizer = getattr(tokenizer_of(processor), "model_max_length", None)
+    length = of_text.get("max_position_embeddings") or of_tokenizer
     return length if isinstance(length, int) and length < _NO_LIMIT else None
 
 

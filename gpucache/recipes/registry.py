@@ -115,9 +115,8 @@ def describe_name(name: str) -> tuple[str, str | None]:
 
 
 def _checked_own(manifest: Manifest, recipe: TrainingRecipe) -> TrainingRecipe:
-    if recipe.name != manifest.recipe or differences(
-        manifest.settings, recipe.settings(), recipe.defaults(), incidental=()
-    ):
+    changes = differences(manifest.settings, recipe.settings(), recipe.defaults(), incidental=())
+    if recipe.name != manifest.recipe or changes:
         raise ModelError(
             f"The cache was built with the recipe {manifest.recipe} {manifest.settings}, not with "
             f"{recipe.name} {recipe.settings()}. Pass the same recipe, or rebuild."

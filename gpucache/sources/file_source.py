@@ -102,9 +102,8 @@ class FileSource(Source):
         most = most or self.options.max_row_bytes
         while line := stream.readline(most + 1):
             if len(line) <= most or line.endswith("\n"):
-                yield (
-                    self.options.row_too_long() if has_more_bytes(line, most + line.endswith("\n")) else line
-                )
+                is_too_long = has_more_bytes(line, most + line.endswith("\n"))
+                yield self.options.row_too_long() if is_too_long else line
                 continue
             while (rest := stream.readline(1 << 20)) and not rest.endswith("\n"):
                 pass

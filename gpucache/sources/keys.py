@@ -172,11 +172,8 @@ def _settle_texts(
     # Beside an answer, `text` is the question, as in LLaVA's evaluation files. A `label` may be a class.
     has_answer = "response" in composed or any(normalise(key) != "label" for key in found["response"])
     has_question = found["prompt"] or found["input"] or found["messages"]
-    if (
-        (has_answer or unanswered)
-        and not has_question
-        and "text" not in {*mapped, *composed.get("response", ())}
-    ):
+    text_is_taken = "text" in {*mapped, *composed.get("response", ())}
+    if (has_answer or unanswered) and not has_question and not text_is_taken:
         found["prompt"] = [key for key in found["text"] if normalise(key) == "text"]
 
 

@@ -77,9 +77,7 @@ def in_two_places() -> RowError:
 
 
 def _with_plain_markers(turns: list[Turn], pattern: re.Pattern[str]) -> list[Turn]:
-    return [
-        turn
-        if turn.role == "assistant"
-        else turn._replace(parts=tuple(pattern.sub("<image>", part or "") for part in turn.parts))
-        for turn in turns
-    ]
+    def with_plain(turn: Turn) -> Turn:
+        return turn._replace(parts=tuple(pattern.sub("<image>", part or "") for part in turn.parts))
+
+    return [turn if turn.role == "assistant" else with_plain(turn) for turn in turns]

@@ -27,17 +27,12 @@ def plain_example(row: Mapping[Any, Any], layout: Layout, options: ReadOptions) 
         if not is_surely_harmless(key, row[key]):
             return None
     images = as_images(row[read["image"]]) if "image" in read else ()
+    has_prompt_and_response = layout.schema == "pair" and "prompt" in read and "response" in read
     if layout.schema == "messages":
         turns = _conversation(row[read["messages"]])
-    elif (
-        layout.schema == "pair"
-        and "prompt" in read
-        and "response" in read
-        and "answers" not in layout.candidates
-    ):
-        turns = _exchange(
-            row[read["prompt"]], row[read["input"]] if "input" in read else "", row[read["response"]]
-        )
+    elif has_prompt_and_response and "answers" not in layout.candidates:
+        more = row[read["input"]] if "input" in read else ""
+        turns = _exchange(row[read["prompt"]], more, row[read["response"]])
     else:
         return None
     if turns is None or bytes in map(type, images):  # a column of embedded images is not kept
@@ -58,10 +53,8 @@ def _conversation(messages: Any) -> list[Turn] | None:
     for message in messages:
         if type(message) is not dict or len(message) != 2:
             return None
-        name, text = (
-            message.get("role") or message.get("from"),
-            message.get("content") or message.get("value"),
-        )
+        name = message.get("role") or message.get("from")
+        text = message.get("content") or message.get("value")
         role = ROLE_OF.get(name) if type(name) is str else None
         if role is None or type(text) is not str or text.isspace():
             return None

@@ -44,9 +44,8 @@ class TarSource(FileSource):
 
     def rows(self) -> Iterator[Row]:
         done = 0
-        earlier: dict[
-            int, tuple[bool, bool]
-        ] = {}  # by a hash of its name: whether a row had images, and text
+        # By a hash of its name: whether a row had images, and whether it had text.
+        earlier: dict[int, tuple[bool, bool]] = {}
         try:
             with (
                 self.binary() as stream,

@@ -28,9 +28,8 @@ class ColumnPacker:
         while total > MOST_COLUMN_BYTES:
             left_out.append(kept.pop())
             total -= sizes[left_out[-1]]
-        return self._packed(
-            {name: columns[name] for name in columns if name not in left_out}
-        ) or b"", left_out
+        fitting = {name: value for name, value in columns.items() if name not in left_out}
+        return self._packed(fitting) or b"", left_out
 
     def _size(self, column: Mapping[Any, Any]) -> int:
         packed = self._packed(column)

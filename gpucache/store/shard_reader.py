@@ -33,7 +33,9 @@ class ShardReader:
         files, starts, ends = self._places(ranges)
         values = [file.bytes[start:end] for file, start, end in zip(files, starts, ends, strict=True)]
         found = np.array([xxhash.xxh3_64_intdigest(value.data) for value in values], np.uint64)
-        for place in np.flatnonzero(found != ranges["checksum"]).tolist():
+        is_wrong = found != ranges["checksum"]
+        if is_wrong.any():
+            place = int(is_wrong.argmax())
             raise damaged(files[place].path, f"fails its checksum at byte {starts[place]:,}")
         return values
 

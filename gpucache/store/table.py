@@ -92,9 +92,7 @@ class Table:
     def _check(self, blocks: Ints) -> None:
         for block, expected in zip(blocks.tolist(), self._checksums[blocks].tolist(), strict=True):
             start = block * self._block_bytes
-            if (
-                xxhash.xxh3_64_intdigest(self._bytes[start : start + self._block_bytes], seed=block)
-                != expected
-            ):
+            content = self._bytes[start : start + self._block_bytes]
+            if xxhash.xxh3_64_intdigest(content, seed=block) != expected:
                 raise damaged(self._path, f"fails its checksum in block {block}")
         self._unchecked[blocks] = False

@@ -27,9 +27,8 @@ class _Raw:
 
 class _Fit:
     def is_final(self, stored: StoredImage, upright_size: Size, geometry: Geometry) -> bool:
-        return pixels.NOTE not in stored.notes and stored.upright_size == fit.needed_size(
-            upright_size, geometry
-        )
+        has_its_size = stored.upright_size == fit.needed_size(upright_size, geometry)
+        return has_its_size and pixels.NOTE not in stored.notes
 
     def convert(self, stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> StoredImage:
         return fit.shrink(stored, geometry, decoder)
@@ -37,9 +36,8 @@ class _Fit:
 
 class _Pixels:
     def is_final(self, stored: StoredImage, upright_size: Size, geometry: Geometry) -> bool:
-        return pixels.NOTE in stored.notes and stored.upright_size == pixels.needed_size(
-            upright_size, geometry
-        )
+        has_its_size = stored.upright_size == pixels.needed_size(upright_size, geometry)
+        return has_its_size and pixels.NOTE in stored.notes
 
     def convert(self, stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> StoredImage:
         return pixels.convert(stored, geometry, decoder)

@@ -105,7 +105,6 @@ def _ignored_key_notes(sources: Sequence[Source]) -> dict[str, int]:
     }
     if others := [key for key, _ in keys[_IGNORED_KEYS_COUNTED:]]:
         more = ", ..." if len(others) > _IGNORED_KEYS_NAMED else ""
-        notes[f"more ignored keys, kept as columns: {', '.join(others[:_IGNORED_KEYS_NAMED])}{more}"] = len(
-            others
-        )
+        names = ", ".join(others[:_IGNORED_KEYS_NAMED])
+        notes[f"more ignored keys, kept as columns: {names}{more}"] = len(others)
     return notes

@@ -101,8 +101,7 @@ class _Draft:
 
 
 def _for_the_template(row: Mapping[Any, Any]) -> str:
-    with contextlib.suppress(
-        RecursionError, ValueError
-    ):  # of a key that is not read, and so may hold anything
+    # A key that is not read may hold anything.
+    with contextlib.suppress(RecursionError, ValueError):
         return json.dumps(as_plain({key: row.get(key) for key in ("messages", "tools")}))
     return ""

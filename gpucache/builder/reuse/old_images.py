@@ -90,8 +90,8 @@ def _require_same_policies(job: Job, folder: Path, manifest: Manifest) -> None:
 def _bring_shards(job: Job, folder: Path, manifest: Manifest) -> set[File]:
     """By hard links where the file system has them, so that either cache can be moved or deleted alone."""
     shards = set(manifest.image_shards)
-    for file in shards - _whole(folder, manifest.image_shards):
-        raise damaged(folder / file.name, "is missing or fails its checksum")
+    if broken := shards - _whole(folder, manifest.image_shards):
+        raise damaged(folder / min(broken).name, "is missing or fails its checksum")
     for file in shards:
         source, target = folder / file.name, job.out / file.name
         if target.exists() and (target.samefile(source) or is_whole(job.out, file)):

@@ -140,9 +140,6 @@ def _build(job: Job, listings: Sequence[Any], data_args: Any, with_prompts: bool
             run(overwrite=False)
         except StaleCacheError as error:
             if not data_args.overwrite_cache:
-                raise StaleCacheError(
-                    str(error).replace(
-                        "Pass --overwrite (in Python, overwrite=True)", "Set overwrite_cache: true"
-                    )
-                ) from None
+                ours = "Pass --overwrite (in Python, overwrite=True)"
+                raise StaleCacheError(str(error).replace(ours, "Set overwrite_cache: true")) from None
             run(overwrite=True)

@@ -110,9 +110,9 @@ class _Masks(dict[str, torch.Tensor]):
 def _as_sft_config(args: Any) -> Any:
     if args is None:
         return SFTConfig()
-    return (
-        args if isinstance(args, SFTConfig) else SFTConfig(**{**args.to_dict(), "hub_token": args.hub_token})
-    )
+    if isinstance(args, SFTConfig):
+        return args
+    return SFTConfig(**{**args.to_dict(), "hub_token": args.hub_token})
 
 
 def _stand_in(dataset: CachedDataset, processor: Any) -> Any:

@@ -103,9 +103,8 @@ class Frames:
                 shared = _shared_start(shared, between)
         # A tag that the answer must close is the answer's, unless the whole prompt matches.
         last_tag = _LAST_TAG.search(shared)
-        if last_tag and f"</{last_tag[1]}>" in self._after(
-            probes.THOUGHT, [*context, probes.REASONED_ANSWER]
-        ):
+        after_thought = self._after(probes.THOUGHT, [*context, probes.REASONED_ANSWER])
+        if last_tag and f"</{last_tag[1]}>" in after_thought:
             shared = shared[: last_tag.start()]
 
         start = len(closing)

@@ -43,9 +43,8 @@ class Packer:
         lengths = [len(segment.ids) for sequence in sequences for segment in sequence]
         boundaries = np.cumsum([0, *lengths], dtype=np.int32)
         labels = pad_labels(sequences, width)
-        labels.reshape(-1)[boundaries[:-1]] = (
-            IGNORE  # or a first token would be predicted from another sample
-        )
+        # Otherwise a first token would be predicted from another sample.
+        labels.reshape(-1)[boundaries[:-1]] = IGNORE
         batch = {
             "input_ids": pad_ids(sequences, width, self.pad_id),
             "labels": labels,

@@ -124,9 +124,9 @@ def _short_edge(long_edge: int, height: int, width: int) -> int:
 def _grid_text(down: int, across: int) -> str:
     text = ""
     for line in range(1, down + 1):
-        text += (
-            "".join(f"{_AROUND}<row_{line}_col_{column}>{_IMAGE}" for column in range(1, across + 1)) + "\n"
-        )
+        for column in range(1, across + 1):
+            text += f"{_AROUND}<row_{line}_col_{column}>{_IMAGE}"
+        text += "\n"
     if text:
         text += "\n"
     return text + _AROUND + _GLOBAL + _IMAGE + _AROUND
