@@ -1,4 +1,4 @@
-"""The tokens that a picture of each size becomes, where they were learned from the model's processor."""
+"""The tokens that each upright size of picture becomes, where they were learned from the processor."""
 
 import functools
 from collections.abc import Mapping
