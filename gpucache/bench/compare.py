@@ -17,7 +17,7 @@ from gpucache.bench.trial import EAGER, LAZY, Trial
 from gpucache.decode.backends.table import REFERENCE, installed_backends
 from gpucache.decode.devices import resolve_device
 from gpucache.errors import DecodeError, OptionError
-from gpucache.loading.dataset import CachedDataset
+from gpucache.loading.dataset import CachedDataset, for_measuring
 from gpucache.loading.pixel_error import sample_errors
 
 _EAGER_BYTES = 2 << 30  # the eager dataset is cut short where it would run out of memory
@@ -29,14 +29,12 @@ _FLOAT_PIXEL_BYTES = 12
 def compare(
     cache: Path, scratch: Path, *, samples: int, batch_size: int | None, threads: int, rounds: int
 ) -> dict[str, Any]:
-    dataset = CachedDataset(cache, limit=samples)
+    dataset = for_measuring(cache, limit=samples)
     recipe = dataset.source.about.recipe
     pixels = recipe.vision.pixels
     exported = export(dataset, scratch / "exported") if pixels else []
     if pixels is None or not any(exported):
-        raise OptionError(
-            f"{cache} has no images that gpucache decodes, and this benchmark measures decoding."
-        )
+        raise OptionError(f"{cache} has no images that a backend resizes, and this benchmark measures that.")
     views = [view for sample in exported for image in sample for view in image.geometry.views]
     sample_bytes = _FLOAT_PIXEL_BYTES * sum(view.height * view.width for view in views) // len(exported)
     batch_size = batch_size or clamp(_BATCH_BYTES // sample_bytes, 1, 32)

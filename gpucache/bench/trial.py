@@ -14,6 +14,7 @@ import torch
 
 from gpucache.bench.baselines import LazyDataset, Sample, data_loader
 from gpucache.decode.devices import resolve_device
+from gpucache.loading.dataset import for_measuring
 from gpucache.loading.loader import GpuCachedLoader
 from gpucache.recipes.geometry import Pixels
 
@@ -36,11 +37,10 @@ class Trial:
         if self.backend == EAGER:
             return data_loader([lazy[number] for number in range(len(lazy))], self.batch_size, 0)
         return GpuCachedLoader(
-            self.cache,
+            for_measuring(self.cache, limit=len(self.samples)),
             batch_size=self.batch_size,
             backend=self.backend,
             num_threads=self.threads,
-            limit=len(self.samples),
         )
 
     def run(self) -> dict[str, float]:

@@ -50,7 +50,7 @@ def describe(folder: Path, manifest: Manifest) -> list[str]:
 def summary(headline: str, folder: Path, manifest: Manifest, remarks: Sequence[str]) -> str:
     arguments = [repr(str(folder)), "batch_size=8", *_needed_arguments(manifest)]
     purpose = "train"
-    if manifest.unanswered == manifest.samples:
+    if manifest.has_only_prompts:
         purpose = "generate"
         arguments.append("prompts_only=True")
     lines = [

@@ -33,7 +33,7 @@ def open_samples(folder: Path, limits: Mapping[str, int | None]) -> CachedSample
     """Where lengths depend on code that the cache does not hold, the samples are as they are stored."""
     cache = Cache(folder)
     recipe = _recipe_for_looking(cache, limits)
-    if cache.manifest.unanswered == cache.manifest.samples:
+    if cache.manifest.has_only_prompts:
         recipe = recipe.for_generation(with_answers=False)
     return samples_of(cache, recipe)
 

@@ -10,9 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from gpucache.cli._checks import check_decoding, check_stack, recommend
-    from gpucache.loading.dataset import CachedDataset
+    from gpucache.loading.dataset import for_measuring
 
-    dataset = options.cache and CachedDataset(options.cache)
+    dataset = options.cache and for_measuring(options.cache)
     working = []
     for check in check_stack():
         print(check, flush=True)

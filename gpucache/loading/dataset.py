@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,11 @@ def dataset_of(source: SampleSource) -> CachedDataset:
     dataset.left_out = source.about.left_out
     _report_losses(dataset)
     return dataset
+
+
+def for_measuring(cache: Path, limit: int | None = None) -> CachedDataset:
+    """For commands, which take no `prompts_only`."""
+    return CachedDataset(cache, limit=limit, prompts_only=Cache(cache).manifest.has_only_prompts)
 
 
 def whole_numbers(name: str, values: Iterable[int]) -> Ints:

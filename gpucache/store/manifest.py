@@ -79,6 +79,10 @@ class Manifest:
         return self.notes.get(UNANSWERED_NOTE, 0)
 
     @property
+    def has_only_prompts(self) -> bool:
+        return self.unanswered == self.samples
+
+    @property
     def size(self) -> int:
         return sum(file.size for file in self.files())
 

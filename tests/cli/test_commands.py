@@ -222,3 +222,14 @@ def test_the_benchmarks_baselines_can_read_a_cache_of_pixels(visualglm_cache, tm
     for number in range(len(raw)):
         (expected,), (found,) = from_raw[number], from_planes[number]
         assert (found - expected).abs().mean() * 255 * max(pixels.std) < 1
+
+
+def test_a_cache_of_prompts_alone_can_be_measured(run, tmp_path, monkeypatch):
+    from gpucache.bench import compare
+
+    save_picture(tmp_path / "a.jpg")
+    cache = build(tmp_path, [{"image": "a.jpg", "question": "What?"}], unanswered=True, recipe="chat")
+    monkeypatch.setattr("gpucache.cli._checks._SECONDS_MEASURED", 0.01)
+    assert "Recommended: backend=" in run("doctor", cache)
+    monkeypatch.setattr(compare, "_run", lambda name, trial, scratch: trial.run())
+    assert compare.compare(cache, tmp_path, samples=4, batch_size=1, threads=1, rounds=1)["images"] == 1
