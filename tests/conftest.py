@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 # Nothing may look beyond this machine, except for the tests marked `hub`.
 os.environ.update(GLOO_SOCKET_IFNAME="lo", RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(WANDB_MODE="disabled", TOKENIZERS_PARALLELISM="false")
+# torch's idle threads would spin on the other test process's core, and training would take thrice as long.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile(
     "quick",
