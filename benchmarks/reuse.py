@@ -35,12 +35,7 @@ def edits(options: argparse.Namespace) -> None:
                 data.write_text("\n".join(rows), encoding="utf-8")
                 second = cpu_seconds(data, out, model=model, media_dir=photos.folder, overwrite=True)
             ratios.append(first.total / second.total)
-        table.append(
-            [
-                name,
-                f"{statistics.median(ratios):.1f}",
-            ]
-        )
+        table.append([name, f"{statistics.median(ratios):.1f}"])
     print_table(["Model", "First build's CPU time over a rebuild's"], table)
 
 
