@@ -4,42 +4,14 @@ import json
 
 import pytest
 
-from gpucache import CachedDataset, DataError, GpuCachedLoader, ModelError, OptionError, StaleCacheError
-from gpucache.cli import main
-from gpucache.recipes.chat import answers
-from gpucache.sources import messages as message_reading
+from gpucache import CachedDataset, DataError, GpuCachedLoader
 from tests.support import models
-from tests.support.data import build, rejections, save_picture, write_jsonl
+from tests.support.data import build, rejections, save_picture
 from tests.support.own_recipes import Plain
+from tests.support.small_templates import PLAIN, TWO, WITH_TOOLS, labels, template
 from tests.support.stock import stock_batch, supervised_text
-from tests.support.templates import TOOLS, assistant, call, marked, result, tokenizer_for, user
+from tests.support.templates import TOOLS, assistant, call, result, tokenizer_for, user
 
-TWO = [user("Grass?"), assistant("Green."), user("Snow?"), assistant("White.")]
-
-
-def template(turn="<|s|>{{ m.role }} {{ m.content }}<|e|>", prompt="<|s|>assistant ", otherwise=""):
-    turns = "{% for m in messages %}" + turn + "{% endfor %}"
-    return turns + "{% if add_generation_prompt %}" + prompt + "{% else %}" + otherwise + "{% endif %}"
-
-
-def labels(folder, jinja, messages, row=(), **options):
-    tokenizer = tokenizer_for(jinja)
-    cache = build(folder, [{"messages": messages, **dict(row)}], model=tokenizer, overwrite=True, **options)
-    (item,) = CachedDataset(cache)
-    return marked(tokenizer, item["input_ids"].tolist(), (item["labels"] != -100).tolist())
-
-
-PLAIN = template()
-SWITCHED = template(
-    "<|s|>{{ m.role }} {{ '<think></think>' if m.role == 'assistant' and enable_thinking is false }}"
-    "{{ m.content }}<|e|>",
-    "<|s|>assistant {{ '<think></think>' if enable_thinking is false }}",
-)
-WITH_TOOLS = "{{ tools | tojson if tools }}" + template(
-    "<|s|>{{ m.role }} {{ m.content if m.content is string else m.content | tojson if m.content }}"
-    "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
-    "{% endfor %}<|e|>"
-)
 KINDS = {
     "an end token after the conversation": (
         template(otherwise="<|eot|>"),
@@ -242,18 +214,6 @@ def test_a_result_that_is_not_text_reaches_the_template_as_it_is(tmp_path, conte
     assert "1 tool turn that the chat template leaves out" in capsys.readouterr().out
 
 
-def test_the_self_check_does_not_object_to_rows_that_are_read_another_way(tmp_path):
-    jinja = PLAIN.replace(
-        "{{ m.content }}", "{{ '(' ~ m.thinking ~ ')' if m.thinking is defined }}{{ m.content }}"
-    )
-    plain = "<|s|>user Grass?<|e|><|s|>assistant ⟦Green.<|e|>⟧"
-    assert labels(tmp_path, jinja, [TWO[0], assistant("Green.", thinking="")]) == plain
-    assert (
-        labels(tmp_path, jinja, [TWO[0], assistant("Green.", thinking="Hm.")], ignore=["thinking"]) == plain
-    )
-    assert labels(tmp_path, jinja, TWO[2:], {"other": TWO[:2]}, columns={"messages": "other"}) == plain
-
-
 def test_an_image_that_the_template_leaves_out_rejects_its_row_on_the_slow_path(tmp_path):
     jinja = models.VICUNA.replace(
         "if c.type == 'image' else c.text", "* (m.role == 'user') if c.type == 'image' else c.text"
@@ -291,53 +251,6 @@ def test_what_a_template_leaves_out_is_counted_and_no_empty_answer_is_learned(tm
         labels(tmp_path, jinja, messages[:2])
 
 
-def test_another_template_and_its_options_are_part_of_the_cache(tmp_path):
-    tokenizer = tokenizer_for(PLAIN)
-    tokenizer.save_pretrained(tmp_path / "model")
-    (tmp_path / "other.jinja").write_text(SWITCHED)
-    data, cache = write_jsonl(tmp_path / "train.jsonl", [{"messages": TWO[:2]}]), tmp_path / "cache"
-    command = ["build", data, "--out", cache, "--model", tmp_path / "model", "--workers", 1]
-    options = ["--chat-template", tmp_path / "other.jinja", "--template-option", "enable_thinking=false"]
-    assert main([*map(str, command + options)]) == 0
-
-    (item,) = CachedDataset(cache, processor=tokenizer)
-    assert tokenizer.chat_template == PLAIN
-    assert item["input_ids"].tolist() == tokenizer.apply_chat_template(
-        TWO[:2], chat_template=SWITCHED, enable_thinking=False, return_dict=False
-    )
-    assert supervised_text(tokenizer, item["labels"]) == "Green.<|e|>"
-    same = {"model": tokenizer, "chat_template": SWITCHED, "template_options": {"enable_thinking": False}}
-    build(tmp_path, data, **same)
-    for change in (
-        {"chat_template": None},
-        {"template_options": {"enable_thinking": True}},
-        {"template_options": {}},
-    ):
-        with pytest.raises(StaleCacheError, match=next(iter(change))):
-            build(tmp_path, data, **{**same, **change})
-
-
-def test_a_row_may_have_template_variables_of_its_own(tmp_path):
-    row = {"chat_template_kwargs": {"enable_thinking": False}}
-    assert labels(tmp_path, SWITCHED, TWO[:2], row).endswith("assistant <think></think>⟦Green.<|e|>⟧")
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "sign"),
-    [
-        ({"chat_template": "absent.jinja"}, OptionError, "absent.jinja cannot be read"),
-        ({"chat_template": "{% for %}"}, ModelError, "cannot write a question and its answer"),
-        ({"chat_template": "{{ messages[0].content }}"}, ModelError, "leaves the answer out"),
-        ({"template_options": {"tokenize": True}}, OptionError, "tokenize"),
-        ({"chat_template": PLAIN, "model": "bytes"}, OptionError, "has no chat template"),
-        ({"chat_template": PLAIN, "recipe": "text"}, OptionError, "an option of chat"),
-    ],
-)
-def test_a_template_or_an_option_that_cannot_work_is_refused(tmp_path, options, error, sign):
-    with pytest.raises(error, match=sign):
-        build(tmp_path, [{"messages": TWO}], **{"model": tokenizer_for(PLAIN), **options})
-
-
 @pytest.mark.parametrize("family", ["llava", "llava-next", "onevision"])
 def test_a_vision_model_is_given_the_stop_that_its_template_lacks(tmp_path, family, capsys):
     processor, image = models.processor(family), save_picture(tmp_path / "a.jpg")
@@ -363,46 +276,6 @@ def test_a_target_is_given_the_stop_that_its_tokenizer_lacks_and_keeps_it_when_c
     (item,) = CachedDataset(cache, max_target_length=2)
     assert tokenizer.decode(item["labels"]) == "x<|im_end|>"
     assert tokenizer.decode(item["input_ids"]) == "a"
-
-
-@pytest.mark.parametrize(
-    ("shift", "sign"),
-    [
-        ({"start": 3}, "answer in turn 2 is not"),
-        ({"start": -30}, "user's text in turn 1 is"),
-        ({"end": -5}, "no stop"),
-    ],
-)
-def test_every_row_is_checked_by_other_means(tmp_path, monkeypatch, shift, sign):
-    find = answers.AnswerFinder.find
-
-    def wrongly(self, example, text, places):
-        for answer in find(self, example, text, places):
-            is_spoiled = "Green" in text
-            yield answer._replace(
-                **{key: getattr(answer, key) + by * is_spoiled for key, by in shift.items()}
-            )
-
-    monkeypatch.setattr(answers.AnswerFinder, "find", wrongly)
-    rows = [{"messages": TWO[2:]}] * 40 + [{"messages": TWO[:2]}]
-    (rejection,) = rejections(build(tmp_path, rows, model=tokenizer_for(PLAIN)))
-    assert rejection["row"] == 41
-    assert sign in rejection["reason"]
-
-
-def test_the_self_check_starts_from_the_row_and_not_from_our_reading(tmp_path, monkeypatch):
-    monkeypatch.setattr(message_reading, "read_calls", lambda calls: [call("Rome")])
-    calling = {"messages": [user("Rain?"), assistant("", tool_calls=[call("Oslo")])]}
-    with pytest.raises(ModelError, match=r"row 301: .*'Oslo.* where we have 'Rome"):
-        build(tmp_path, [{"messages": TWO}] * 300 + [calling], model=tokenizer_for(WITH_TOOLS))
-
-
-def test_the_self_check_sees_labels_that_go_wrong_after_the_encoder(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "gpucache.recipes.encoders.template.without_slots", lambda spans, _: [(1, end) for _, end in spans]
-    )
-    with pytest.raises(ModelError, match=r"row 1: .*the user's text in turn 1 is supervised"):
-        build(tmp_path, [{"messages": TWO[:2]}], model=tokenizer_for(PLAIN))
 
 
 def test_a_tile_token_in_a_row_stays_text(tmp_path):
