@@ -14,6 +14,7 @@ from gpucache.recipes.chat.answers import Answer, AnswerFinder
 from gpucache.recipes.chat.frames import Frames
 from gpucache.recipes.chat.margins import NO_MARGINS, Margins
 from gpucache.recipes.chat.media_text import MediaText
+from gpucache.recipes.chat.offsets import OffsetTokenizer
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.chat.places import PlaceFinder
 from gpucache.recipes.chat.prompts import PromptEndings, shared_start
@@ -69,6 +70,7 @@ class TemplateEncoder(Encoder):
         self._eos_id = tokenizer.eos_token_id
 
         self.renderer = _working_renderer(processor, options)
+        self._with_offsets = OffsetTokenizer(tokenizer)
         self.media_text = MediaText(tokenizer, self.renderer, reserved)
         control_tokens = _control_tokens(tokenizer)
         self._control_ids = frozenset(control_tokens.values())
@@ -157,13 +159,7 @@ class TemplateEncoder(Encoder):
         return chat
 
     def tokenise(self, text: str) -> tuple[list[int], list[Span]]:
-        encoding = self._tokenizer(
-            text,
-            add_special_tokens=self.adds_special_tokens(text),
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        return encoding["input_ids"], encoding["offset_mapping"]
+        return self._with_offsets.tokenise(text, add_special_tokens=self.adds_special_tokens(text))
 
     def adds_special_tokens(self, text: str) -> bool:
         """As in `apply_chat_template`: processors add them unless the template did, tokenizers never."""
