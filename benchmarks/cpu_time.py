@@ -40,19 +40,21 @@ def cpu_seconds(data: Path, out: Path, **options: Any) -> CpuSeconds:
 
 
 def serial_share(options: argparse.Namespace) -> None:
-    models = {"bytes": "bytes", "SmolVLM": load_processor(MODEL)}
-    table = []
-    for name, data in _inputs(options).items():
-        cells = [name]
-        for model in models.values():
-            shares = []
-            for _ in range(options.rounds):
-                with tempfile.TemporaryDirectory(dir=options.scratch) as out:
-                    used = cpu_seconds(data, Path(out), model=model)
-                shares.append(used.coordinator / used.total)
-            cells.append(f"{statistics.median(shares):.1%}")
-        table.append(cells)
-    print_table(["Input", *models], table)
+    inputs = _inputs(options)
+    # Before SmolVLM is loaded, or these builds would pay for forking a torch that they never import.
+    of_bytes = [_median_share(data, "bytes", options) for data in inputs.values()]
+    processor = load_processor(MODEL)
+    of_smolvlm = [_median_share(data, processor, options) for data in inputs.values()]
+    print_table(["Input", "bytes", "SmolVLM"], zip(inputs, of_bytes, of_smolvlm, strict=True))
+
+
+def _median_share(data: Path, model: Any, options: argparse.Namespace) -> str:
+    shares = []
+    for _ in range(options.rounds):
+        with tempfile.TemporaryDirectory(dir=options.scratch) as out:
+            used = cpu_seconds(data, Path(out), model=model)
+        shares.append(used.coordinator / used.total)
+    return f"{statistics.median(shares):.1%}"
 
 
 def _inputs(options: argparse.Namespace) -> dict[str, Path]:
