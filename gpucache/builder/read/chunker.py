@@ -19,7 +19,7 @@ from gpucache.errors import DataError
 # A chunk may be this share of all that came before it, within the bounds below. So a small set uses every
 # worker, and a huge one has few files.
 _GROWTH = 32
-_ROWS = 2048, 8192  # fewer rows of text would be too little work for what a chunk costs the coordinator
+_ROWS = 4096, 8192  # fewer rows of text would be too little work for what a chunk costs the coordinator
 _FILE_BYTES = 32 << 20, 1 << 30
 _MOST_WEIGHT = 8 << 20  # bytes of text and embedded images, which a worker holds in memory
 _MISSES_BEFORE_GIVING_UP = 200
