@@ -11,13 +11,11 @@ from typing import NamedTuple
 
 from gpucache.errors import RowError
 from gpucache.recipes.chat.renderer import Renderer
+from gpucache.recipes.chat.shapes import SHAPES_REMEMBERED, Shape, plain_shape
 from gpucache.sources.example import Example, Turn
 
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # which Unicode keeps for such uses
-_SHAPES_REMEMBERED = 256
 _TAG_OR_WORD = re.compile(r"<[^<>]*>|/\w+|(\w+)")
-
-Shape = tuple[tuple[str, tuple[bool | None, ...]], ...]
 
 
 class Places(NamedTuple):
@@ -54,9 +52,9 @@ class PlaceFinder:
     def _from_skeleton(self, example: Example, text: str) -> Places | None:
         """Spares most rows the second rendering: their texts only fill gaps that are already known."""
         turns = example.turns
-        if example.variables or any(turn.fields for turn in turns):
+        if (shape := plain_shape(turns, example.variables)) is None:
             return None
-        skeleton = self._skeleton(turns)
+        skeleton = self._skeleton(turns, shape)
         places = Places({}, {})
         pieces = [skeleton.frames[0]]
         length = len(skeleton.frames[0])
@@ -69,12 +67,9 @@ class PlaceFinder:
             length += len(own_text) + len(frame)
         return places if "".join(pieces) == text else None
 
-    def _skeleton(self, turns: Sequence[Turn]) -> _Skeleton:
-        shape = tuple(
-            (turn.role, tuple(None if part is None else bool(part) for part in turn.parts)) for turn in turns
-        )
+    def _skeleton(self, turns: Sequence[Turn], shape: Shape) -> _Skeleton:
         if shape not in self._skeletons:
-            if len(self._skeletons) == _SHAPES_REMEMBERED:
+            if len(self._skeletons) == SHAPES_REMEMBERED:
                 self._skeletons.clear()
             self._skeletons[shape] = self._render_skeleton(turns)
         return self._skeletons[shape]
