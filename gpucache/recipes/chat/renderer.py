@@ -1,21 +1,23 @@
-"""From turns to the text that a chat template writes of them, by way of the stock call."""
+"""From turns to the text that a chat template writes of them, as the stock call gives it."""
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from gpucache.errors import RowError
 from gpucache.recipes.chat import probes
+from gpucache.recipes.chat.shapes import plain_shape
+from gpucache.recipes.chat.shortcut import Message, Shortcut
 from gpucache.recipes.processors import has_images
 from gpucache.sources.example import Fields, Turn
-
-Message = dict[str, Any]
 
 
 class Renderer:
     def __init__(self, processor: Any, options: Fields) -> None:
         self._processor = processor
         self._options = options
+        self._shortcut = Shortcut(processor, options)
         # Processors' templates usually want a list of typed parts, and tokenizers' a string.
         self._wants_parts = dict.fromkeys(probes.ENDING_WITH, has_images(processor))
         for role in probes.ENDING_WITH:
@@ -23,8 +25,11 @@ class Renderer:
 
     def render(self, turns: Sequence[Turn], variables: Fields, *, prompting: bool = False) -> str:
         messages = self.messages(turns)
+        stock = functools.partial(self.render_messages, messages, variables, prompting=prompting)
+        if shape := plain_shape(turns, variables):
+            return self._shortcut.render(messages, shape, prompting, stock)
         try:
-            return self.render_messages(messages, variables, prompting=prompting)
+            return stock()
         except RowError:
             if not any(turn.tool_calls or "content" in turn.fields for turn in turns):
                 raise
@@ -40,6 +45,7 @@ class Renderer:
         return self.render_messages(messages, variables, prompting=prompting)
 
     def render_messages(self, messages: list[Message], variables: Fields, *, prompting: bool = False) -> str:
+        """Always by the stock call."""
         try:
             text = self._processor.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=prompting, **{**self._options, **variables}
