@@ -12,13 +12,13 @@ from tests.support.small_templates import PLAIN, TWO
 from tests.support.templates import assistant, tokenizer_for, user
 
 
-def built_ids(folder, tokenizer):
-    (item,) = CachedDataset(build(folder, [{"messages": TWO}], model=tokenizer))
-    return item["input_ids"].tolist()
+def built_ids(folder, tokenizer, conversations=(TWO,)):
+    cache = build(folder, [{"messages": messages} for messages in conversations], model=tokenizer, workers=1)
+    return [item["input_ids"].tolist() for item in CachedDataset(cache)]
 
 
-def stock_ids(tokenizer):
-    return tokenizer.apply_chat_template(TWO, return_dict=False)
+def stock_ids(tokenizer, conversations=(TWO,)):
+    return [tokenizer.apply_chat_template(messages, return_dict=False) for messages in conversations]
 
 
 @pytest.mark.parametrize(
@@ -59,12 +59,6 @@ def exchanges(*questions):
     return [[user(question), assistant("White.")] for question in questions]
 
 
-def assert_stock_ids(folder, tokenizer, conversations):
-    cache = build(folder, [{"messages": messages} for messages in conversations], model=tokenizer, workers=1)
-    expected = [tokenizer.apply_chat_template(messages, return_dict=False) for messages in conversations]
-    assert [item["input_ids"].tolist() for item in CachedDataset(cache)] == expected
-
-
 def test_only_the_first_conversation_of_a_shape_takes_the_stock_call(monkeypatch):
     tokenizer = tokenizer_for("{{ eos_token }}{{ tools is none }}{{ style }}" + PLAIN)
     renderer = Renderer(tokenizer, {"style": "terse"})
@@ -79,7 +73,8 @@ def test_a_variable_that_only_the_stock_call_gives_reaches_every_row(tmp_path, m
     monkeypatch.setattr(
         tokenization_utils_base, "render_jinja_template", lambda **given: usual(**given, greeting="Hello.")
     )
-    assert_stock_ids(tmp_path, tokenizer_for("{{ greeting }}" + PLAIN), exchanges("Grass?", "Snow?"))
+    tokenizer, conversations = tokenizer_for("{{ greeting }}" + PLAIN), exchanges("Grass?", "Snow?")
+    assert built_ids(tmp_path, tokenizer, conversations) == stock_ids(tokenizer, conversations)
 
 
 def test_a_tokenizer_that_applies_its_template_in_its_own_way_is_asked():
@@ -100,6 +95,5 @@ def test_a_tokenizer_that_applies_its_template_in_its_own_way_is_asked():
 
 def test_a_later_row_that_the_template_refuses_is_named(tmp_path):
     jinja = "{{ raise_exception('No snow') if 'Snow' in messages[0].content }}" + PLAIN
-    rows = [{"messages": messages} for messages in exchanges("Grass?", "Snow?")]
     with pytest.raises(DataError, match=r"refused by the chat template.*row 2: No snow"):
-        build(tmp_path, rows, model=tokenizer_for(jinja), workers=1)
+        built_ids(tmp_path, tokenizer_for(jinja), exchanges("Grass?", "Snow?"))
