@@ -206,6 +206,17 @@ def test_a_cache_keeps_its_split_when_it_is_extended_and_a_new_one_refuses_its_p
     assert [sample for sample in after if sample < 11] == before
 
 
+def test_a_cache_of_documents_keeps_the_split_of_its_blocks(release):
+    release("caches")
+    whole = contents(f"caches/{usable('text')}", max_length=4)
+    split = {"split": "val", "val_fraction": 0.25, "max_length": 4}
+    held_out = [item["sample_id"] for item in CachedDataset("caches/text", **split)]
+    assert held_out[:4] == [1, 7, 8, 15]  # as that commit has them
+    assert contents("caches/text", **split) == [whole[sample_id] for sample_id in held_out]
+    after = [item["sample_id"] for item in CachedDataset(build_kind("text", rows=None), **split)]
+    assert after[: len(held_out)] == held_out
+
+
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "fit"])
 def test_a_cache_serves_as_a_source_without_its_files(release, kind):
     release("caches")

@@ -56,8 +56,8 @@ class SampleSource(Population, Protocol):
 
     The calls come in this order:
 
-    1. `about` and `len`; `split_groups` and `sizes`, if only some samples are wanted; `with_limits`,
-       `with_processor` and `changed`, if a trainer has them.
+    1. `about` and `len`; `for_split`, `split_groups` and `sizes`, if only some samples are wanted;
+       `with_limits`, `with_processor` and `changed`, if a trainer has them.
     2. `largest_usual_pixels`, once for each decoder.
     3. `draw` and `costs`, by the plan, for each window of an epoch.
     4. `locate`, a few steps ahead, and later the `Read` that it has returned.
@@ -70,6 +70,10 @@ class SampleSource(Population, Protocol):
     @property
     def id_count(self) -> int:
         """Every ID is below it."""
+
+    def for_split(self, fraction: float, seed: int) -> "SampleSource":
+        """The same data as samples that each lie wholly on one side of this split."""
+        return self
 
     def split_groups(self, sample_ids: Ints) -> Ints:
         """Samples with the same number stay on one side of a split."""

@@ -55,6 +55,8 @@ class Selected(SubsetOf):
 
 def select(whole: SampleSource, choice: Choice, *, keeps_all: bool) -> Selected:
     """`keeps_all` promises that the task's limits leave no sample out, which spares a scan."""
+    if choice.val_fraction is not None:
+        whole = whole.for_split(choice.val_fraction, choice.split_seed)
     wanted = choice.limit or len(whole)
     if keeps_all and choice.split is None:
         return Selected(whole, Selection(len(whole)).first(wanted), choice, left_out=0)
