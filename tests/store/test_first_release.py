@@ -229,6 +229,29 @@ def test_a_cache_serves_as_a_source_without_its_files(release, kind):
     assert contents(cache, **limits) == contents(expected, **limits)
 
 
+def test_a_cache_of_shrunk_images_serves_as_a_source_for_the_same_sizes(release):
+    release("caches")
+    for path in (*Path().glob("*.jpg"), *Path().glob("*.jsonl")):
+        path.unlink()
+    cache = build_cache(f"caches/{usable('fit')}", out="new", workers=1, quiet=True, **KINDS["fit"].build)
+    assert contents(cache) == contents("caches/fit")
+
+
+@pytest.mark.parametrize("kind", FACTORY_KINDS)
+def test_a_llamafactory_cache_serves_as_a_source_without_its_files(release, kind):
+    release("llamafactory", kind)
+    data, recipe = ("documents.jsonl", "text") if kind == "text" else ("chat.jsonl", "chat")
+    options = {"model": "bytes", "exif": "ignore", "workers": 1, "quiet": True}
+    expected = build_cache(data, out="from files", **options)
+    for path in (*Path().glob("*.jpg"), *Path().glob("*.jsonl")):
+        path.unlink()
+    (old,) = Path("caches").glob("*/")
+    cache = build_cache(old, out="from the cache", **options)
+    assert manifest_of(cache)["recipe"].startswith(recipe)
+    limits = {"max_length": 16} if kind == "text" else {}
+    assert contents(cache, **limits) == contents(expected, **limits)
+
+
 def test_a_cache_is_checked_once_and_knows_only_where_its_old_rows_came_from(release, monkeypatch):
     release("caches")
     build_kind("bytes-chat")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpucache.errors import DataError, OptionError
+from gpucache.builder.read.factory_examples import from_factory
+from gpucache.errors import OptionError
 from gpucache.recipes.registry import describe_name
 from gpucache.sources.example import Example, Turn, with_details
 from gpucache.sources.reader import ReadRow
@@ -55,10 +56,6 @@ class CacheSource(Source):
             raise OptionError(
                 f"{name} is a cache, whose rows have been read. Leave out the options on columns."
             )
-        if describe_name(manifest.recipe)[0] == "llamafactory":
-            raise DataError(
-                f"{name} holds LLaMA-Factory's own reading of its rows. Build from their files instead."
-            )
         stamp = " ".join([manifest.identity, *(shard.checksum for shard in manifest.record_shards)])
         super().__init__(name, str(folder), options, size=manifest.samples, stamp=stamp)
         self._origins: dict[str, Source] = {}
@@ -67,7 +64,15 @@ class CacheSource(Source):
         """Each example under the name and the number of the row that it first came from."""
         for done, row in enumerate(_joined_pieces(self._records()), 1):
             self.progress = min(1.0, done / self.size)
-            yield row
+            yield self._as_from_any_source(row)
+
+    def _as_from_any_source(self, row: ReadRow) -> ReadRow:
+        manifest = self.cache.manifest
+        if describe_name(manifest.recipe)[0] != "llamafactory":
+            return row
+        assert isinstance(row.example, Example)
+        stage = manifest.policies["processor_options"]["stage"]
+        return row._replace(example=from_factory(row.example, stage, self.notes))
 
     def _records(self) -> Iterator[ReadRow]:
         cache, hashes = self.cache, self._image_hashes()

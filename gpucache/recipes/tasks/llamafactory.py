@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gpucache.recipes.expansion import Expansion
 from gpucache.recipes.tasks.cut import Cut, Sizes
 from gpucache.recipes.tasks.pretraining import Pretraining
+from gpucache.recipes.tasks.protocol import Turns
 from gpucache.recipes.tokens import IGNORE, Segment, Tokens
 
 
@@ -13,6 +14,11 @@ from gpucache.recipes.tokens import IGNORE, Segment, Tokens
 class FactoryPretraining(Pretraining):
     first_id: int | None  # overwrites each block's first token
     unlabelled_id: int  # its collator hides the pad token from the loss, even where it is the end token
+
+    def records(self, tokens: Tokens, turns: Turns) -> list[tuple[Tokens, Turns]]:
+        """Of a row's turns, only the one after the system prompt and the tools is its document."""
+        pieces = super().records(tokens, turns[2:3])
+        return pieces if len(pieces) > 1 else [(tokens, turns)]
 
     def cut(self, samples: Expansion) -> Cut:
         return _Retouched(super().cut(samples), self)
