@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from gpucache.errors import CacheError
-from gpucache.store.mapping import Mapping
+from gpucache.store.mapping import map_file
 
 NAME = re.compile(r"(?P<kind>[a-z]+)(-(?P<number>\d+))?-[0-9a-f]{16}\.[a-z]+")
 # Those that this release writes, and so may delete. A user's `cache-0123456789abcdef.arrow` is not.
@@ -108,9 +108,6 @@ class MappedFile:
     def __init__(self, folder: Path, file: File, *, random_access: bool = False) -> None:
         self.path = folder / file.name
         with open_checked(folder, file) as stream:
-            self._mapping = Mapping(stream.fileno(), file.size, random_access=random_access)
-        self.memory = self._mapping.memory
+            self.memory = map_file(stream.fileno(), file.size, random_access=random_access)
         self.bytes = np.frombuffer(self.memory, np.uint8)
-
-    def read_ahead(self, start: int, end: int) -> None:
-        self._mapping.read_ahead(start, end)
+        self.address = self.bytes.ctypes.data

@@ -13,6 +13,7 @@ import xxhash
 
 from gpucache._numbers import Bytes
 from gpucache.store.files import File, MappedFile, damaged
+from gpucache.store.read_ahead import read_ahead
 from gpucache.store.table import Entries
 
 _MOST_OPEN = 8192  # a process may have 65,530 mappings, for both readers of each of its caches
@@ -40,8 +41,10 @@ class ShardReader:
         return values
 
     def read_ahead(self, ranges: Entries) -> None:
-        for file, start, end in zip(*self._places(ranges), strict=True):
-            file.read_ahead(start, end)
+        shards, shard_of_range = np.unique(ranges["shard"], return_inverse=True)
+        files = [self._mapped(shard) for shard in shards.tolist()]
+        starts = np.array([file.address for file in files], np.int64)[shard_of_range] + ranges["offset"]
+        read_ahead(starts, starts + ranges["size"])
 
     def _places(self, ranges: Entries) -> tuple[list[MappedFile], list[int], list[int]]:
         shards = ranges["shard"].tolist()

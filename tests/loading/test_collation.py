@@ -5,7 +5,6 @@ import torch
 
 from gpucache import CachedDataset, Collator, Decoder, GpuCachedLoader
 from gpucache.loading.reading import Reader
-from gpucache.store.files import MappedFile
 
 
 def supervised(batch):
@@ -47,13 +46,11 @@ def test_the_collator_adds_a_dummy_image_only_among_several_ranks(chat_cache, mo
 
 def test_bytes_are_asked_for_before_the_step_that_needs_them(visualglm_cache, monkeypatch):
     asked = set()
-
-    def note(file, start, end):
-        if file.path.name.startswith("images"):
-            asked.add(start)
-
-    monkeypatch.setattr(MappedFile, "read_ahead", note)
-    reader = Reader(CachedDataset(visualglm_cache).source, batch_size=2)
+    source = CachedDataset(visualglm_cache).source
+    monkeypatch.setattr(
+        source.whole.cache.images, "read_ahead", lambda ranges: asked.update(ranges["offset"])
+    )
+    reader = Reader(source, batch_size=2)
     ahead = [len(asked) - 2 * steps for steps, _ in enumerate(reader.read_from(reader.plan.start(0)), 1)]
     assert ahead[0] == 0  # the first batch waits for no other
     assert min(ahead[1:-1]) >= 2
