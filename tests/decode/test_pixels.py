@@ -206,6 +206,16 @@ def test_fit_stores_no_more_than_the_model_uses_within_its_tolerance(tmp_path, p
     assert stored[2] == files[2]  # already small
 
 
+def test_fit_takes_noise_that_no_jpeg_makes_small(tmp_path, capfd):
+    noise = np.random.default_rng(0).integers(0, 256, (225, 225, 3), np.uint8)
+    files = [encoded(Image.fromarray(noise), "PNG")]
+    cache = cache_of(tmp_path, files, store="fit")
+    ((*_, (stored,)),) = contents(cache)
+    assert 2 * 224 * 224 < len(stored) < len(files[0])
+    assert max(errors(cache, files, "cpu")) <= 2.0
+    assert not capfd.readouterr().err
+
+
 def test_pixels_lose_nothing_and_are_never_enlarged(tmp_path, pixel_backend):
     pages = [page_of_text(size) for size in ((600, 500), (300, 200), (200, 300), (230, 200))]
     files = [*ordinary_files(), *(encoded(page, "PNG", turned) for page in pages for turned in (1, 6, 7))]

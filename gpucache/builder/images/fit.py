@@ -16,6 +16,7 @@ _TOLERANCE = 1.9
 # One step for all frequencies: at equal error, a quarter fewer bytes than the tables made for the eye.
 _STEPS = (8, 6, 5, 4, 3, 2)
 _TYPICAL_BYTES_PER_PIXEL = 0.6
+_MOST_OPTIMIZED_BYTES_PER_PIXEL = 1.9  # Pillow fails beyond 2, which noise reaches
 
 
 def needed_size(upright_size: tuple[int, int], geometry: Geometry) -> tuple[int, int]:
@@ -48,9 +49,15 @@ def shrink(stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> Sto
 def _encode(pixels: Bytes) -> bytes:
     picture = Image.fromarray(pixels)
     for step in _STEPS:
-        stream = io.BytesIO()
-        picture.save(stream, "JPEG", qtables=[[step] * 64], subsampling="4:4:4")
-        content = stream.getvalue()
+        content = _jpeg(picture, step, optimize=False)
         if np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean() <= _TOLERANCE:
-            return content
+            # Huffman tables of its own change no pixel, and make it smaller and faster to decode.
+            may_optimize = len(content) < _MOST_OPTIMIZED_BYTES_PER_PIXEL * picture.width * picture.height
+            return _jpeg(picture, step, optimize=True) if may_optimize else content
     return encode_png(picture)
+
+
+def _jpeg(picture: Image.Image, step: int, *, optimize: bool) -> bytes:
+    stream = io.BytesIO()
+    picture.save(stream, "JPEG", qtables=[[step] * 64], subsampling="4:4:4", optimize=optimize)
+    return stream.getvalue()
