@@ -9,7 +9,7 @@ from typing import Any
 from gpucache.errors import OptionError, require_integers
 from gpucache.recipes.encoders.protocol import Encoder
 from gpucache.recipes.expansion import Expansion, expand
-from gpucache.recipes.geometry import REMEMBERED_SIZES, Geometry
+from gpucache.recipes.geometry import Geometry, remembered
 from gpucache.recipes.settings import defaults_of, settings_of
 from gpucache.recipes.tasks.cut import Cut
 from gpucache.recipes.tasks.protocol import Packing, Task
@@ -81,7 +81,7 @@ class TrainingRecipe:
     @functools.cached_property
     def geometry(self) -> Callable[[int, int], Geometry]:
         """The vision's, remembered."""
-        return functools.lru_cache(REMEMBERED_SIZES)(self.vision.geometry)
+        return remembered(self.vision.geometry)
 
     def expand(self, view: IndexView) -> Expansion:
         return expand(view, self.geometry, self.vision)

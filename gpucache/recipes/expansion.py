@@ -55,9 +55,12 @@ class Expansion:
 def expand(view: IndexView, geometry_of: Callable[[int, int], Geometry], vision: Vision) -> Expansion:
     """Asks for a geometry only once for each size."""
     size_keys = view.images["height"].astype(np.int64) << _HALF_BITS | view.images["width"]
-    distinct_keys, slot_geometry = np.unique(size_keys, return_inverse=True)
-    geometries = [geometry_of(*divmod(key, 1 << _HALF_BITS)) for key in distinct_keys.tolist()]
-    return _expand(view, geometries, slot_geometry, vision)
+    distinct_keys, slot_size = np.unique(size_keys, return_inverse=True)
+    heights, widths = np.divmod(distinct_keys, 1 << _HALF_BITS)
+    of_size = list(map(geometry_of, heights.tolist(), widths.tolist()))
+    # Many sizes share one geometry, which is then looked at once.
+    _, first_size, size_geometry = np.unique(list(map(id, of_size)), return_index=True, return_inverse=True)
+    return _expand(view, [of_size[size] for size in first_size.tolist()], size_geometry[slot_size], vision)
 
 
 def expand_one(tokens: Tokens, geometries: Sequence[Geometry], vision: Vision) -> Expansion:

@@ -1,6 +1,7 @@
 """What a model wants of a picture, stated without touching a pixel."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -57,6 +58,24 @@ class Geometry(NamedTuple):
 def unchanged(height: int, width: int) -> Geometry:
     """For a vision that neither resizes a picture nor expands its slot."""
     return Geometry(resizes=(Resize(height, width),), tokens=((0, 1),))
+
+
+def remembered(geometry_of: Callable[[int, int], Geometry]) -> Callable[[int, int], Geometry]:
+    """Equal geometries are then one object, so that a batch's many sizes come down to a few cases."""
+
+    @functools.lru_cache(REMEMBERED_SIZES)
+    def first_equal(geometry: Geometry) -> Geometry:
+        return geometry
+
+    @functools.lru_cache(REMEMBERED_SIZES)
+    def of_size(height: int, width: int) -> Geometry:
+        geometry = geometry_of(height, width)
+        try:
+            return first_equal(geometry)
+        except TypeError:  # a user's recipe may put lists in it
+            return geometry
+
+    return of_size
 
 
 @functools.lru_cache(maxsize=256)
