@@ -6,6 +6,7 @@ Pixels have four bytes, which is what the resizer's vector code and zero-copy in
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -19,23 +20,47 @@ from gpucache.recipes.geometry import Filter
 from gpucache.store.planes import is_planes, planes_of
 
 _GIANT_PIXELS = 32_000_000
+_REMEMBERED_PICTURES = 256
+
+
+class _Picture(NamedTuple):
+    pixels: Bytes
+    wrapped: Any  # as the resizer takes it
 
 
 class _Workspace(threading.local):
-    """A thread's buffers. Fresh memory would cost as much in page faults as a large decode does."""
+    """A thread's two buffers. Fresh memory would cost as much in page faults as a large decode does."""
 
     def __init__(self, make_resizer: Callable[[Filter], Resizer], filter: Filter) -> None:
         self.resizer = make_resizer(filter)
-        self._buffers = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
+        self._buffers = [_Buffer(self.resizer), _Buffer(self.resizer)]
 
-    def next_buffer(self, size: Size) -> Bytes:
-        """A buffer that is not the one handed out last."""
-        buffers, needed = self._buffers, size[0] * size[1] * 4
+    def next_picture(self, size: Size) -> _Picture:
+        """In the buffer that was not handed out last."""
+        buffers = self._buffers
         buffers.reverse()
-        if len(buffers[0]) < needed:
-            # Doubled, because steps that have yet to run keep the old ones. Untouched pages cost nothing.
-            buffers[0] = np.empty(max(needed, 2 * len(buffers[0])), np.uint8)
-        return np.ndarray((*size, 4), np.uint8, buffers[0])
+        return buffers[0].pictures.get(size) or buffers[0].new_picture(size)
+
+
+class _Buffer:
+    """It remembers the pictures that it has held, as wrapping one takes longer than all else here."""
+
+    def __init__(self, resizer: Resizer) -> None:
+        self.pictures: dict[Size, _Picture] = {}
+        self._resizer = resizer
+        self._memory = np.empty(0, np.uint8)
+
+    def new_picture(self, size: Size) -> _Picture:
+        needed = size[0] * size[1] * 4
+        if len(self._memory) < needed:
+            # Doubled, because steps that have yet to run keep the old one. Untouched pages cost nothing.
+            self._memory = np.empty(max(needed, 2 * len(self._memory)), np.uint8)
+            self.pictures.clear()
+        if len(self.pictures) == _REMEMBERED_PICTURES:
+            self.pictures.clear()
+        pixels: Bytes = np.ndarray((*size, 4), np.uint8, self._memory)
+        self.pictures[size] = _Picture(pixels, self._resizer.wrap(pixels))
+        return self.pictures[size]
 
 
 class HostDecoder:
@@ -56,49 +81,53 @@ class HostDecoder:
         get the steps of many images first, and then run them all.
         """
         size, resizes = (image.height, image.width), passes(image)
-        if not is_jpeg(image.data):
-            if is_planes(image.data):
-                return self._whole_steps(partial(_interleave, planes_of(image.data)), image, views)
-            if image.height * image.width > _GIANT_PIXELS:
-                return [partial(self._decode_giant, image, views)]
-            return self._whole_steps(partial(_decode_by_pillow, image.data), image, views)
-        if (reduction := harmless_reduction(size, resizes[0])) > 1:
-            return [partial(self._decode_reduced, image, reduction, views)]
-        return self._whole_steps(partial(simplejpeg.decode_jpeg, image.data, "RGBX"), image, views)
+        if is_jpeg(image.data):
+            if (reduction := harmless_reduction(size, resizes[0])) > 1:
+                return [partial(self._decode_reduced, image, reduction, views)]
+            decode = partial(simplejpeg.decode_jpeg, image.data, "RGBX")
+        elif is_planes(image.data):
+            decode = partial(_interleave, planes_of(image.data))
+        elif image.height * image.width > _GIANT_PIXELS:
+            return [partial(self._decode_giant, image, views)]
+        else:
+            decode = partial(_decode_by_pillow, image.data)
+        return self._whole_steps(decode, route(size, WHOLE, resizes, len(views)), views)
 
     def _whole_steps(
-        self, decode: Callable[..., object], image: EncodedImage, views: Sequence[Bytes]
+        self, decode: Callable[..., object], stops: Sequence[Stop], views: Sequence[Bytes]
     ) -> list[Step]:
-        first, *stops = route((image.height, image.width), WHOLE, passes(image), len(views))
-        picture = self._memory_for(first, views)
-        return [partial(decode, buffer=picture), *self._resizing_steps(picture, stops, views)]
+        first, *later = stops
+        if not later:
+            return [partial(decode, buffer=views[0])]
+        picture = self._picture_at(first, views)
+        return [partial(decode, buffer=picture.pixels), *self._resizing_steps(picture.wrapped, later, views)]
 
-    def _resizing_steps(self, picture: Bytes, stops: Sequence[Stop], views: Sequence[Bytes]) -> list[Step]:
-        if not stops:
-            return []
+    def _resizing_steps(self, wrapped: Any, stops: Sequence[Stop], views: Sequence[Bytes]) -> list[Step]:
         resizer, steps = self._workspace.resizer, []
-        source = resizer.wrap(picture)
         for stop in stops:
-            target = resizer.wrap(self._memory_for(stop, views))
-            steps.append(resizer.resizing(source, stop.box, target))
-            source = target
+            target = self._picture_at(stop, views).wrapped
+            steps.append(resizer.resizing(wrapped, stop.box, target))
+            wrapped = target
         return steps
 
-    def _memory_for(self, stop: Stop, views: Sequence[Bytes]) -> Bytes:
-        return self._workspace.next_buffer(stop.size) if stop.view is None else views[stop.view]
+    def _picture_at(self, stop: Stop, views: Sequence[Bytes]) -> _Picture:
+        if stop.view is None:
+            return self._workspace.next_picture(stop.size)
+        return _Picture(views[stop.view], self._workspace.resizer.wrap(views[stop.view]))
 
     def _decode_reduced(self, image: EncodedImage, reduction: int, views: Sequence[Bytes]) -> None:
         """At an eighth, a quarter or half of the size, unless the picture shows that this would do harm."""
         decode = partial(simplejpeg.decode_jpeg, image.data, "RGBX")
         size = height, width = ceil_div(image.height, reduction), ceil_div(image.width, reduction)
-        buffer = self._workspace.next_buffer(size)
-        picture = decode(buffer=buffer, min_height=height, min_width=width, min_factor=reduction)
-        if _has_fine_print(picture):
-            _run(self._whole_steps(decode, image, views))
+        picture = self._workspace.next_picture(size)
+        reduced = decode(buffer=picture.pixels, min_height=height, min_width=width, min_factor=reduction)
+        if _has_fine_print(reduced):
+            whole = route((image.height, image.width), WHOLE, passes(image), len(views))
+            _run(self._whole_steps(decode, whole, views))
             return
         extent = image.height / reduction / height, image.width / reduction / width
         _, *stops = route(size, extent, passes(image), len(views))
-        _run(self._resizing_steps(picture, stops, views))
+        _run(self._resizing_steps(picture.wrapped, stops, views))
 
     def _decode_giant(self, image: EncodedImage, views: Sequence[Bytes]) -> None:
         """The first resize is from Pillow's own copy. Getting a PNG into our buffer would take three more."""
@@ -114,7 +143,7 @@ class HostDecoder:
         first, *stops = route(size, WHOLE, resizes[1:], len(views))
         if first.view is not None:
             views[first.view][:] = resized
-        _run(self._resizing_steps(resized, stops, views))
+        _run(self._resizing_steps(self._workspace.resizer.wrap(resized), stops, views))
 
 
 def _run(steps: Sequence[Step]) -> None:
