@@ -14,8 +14,10 @@ from gpucache.decode.layout import Placed, Run, lay_out, runs_of
 from gpucache.decode.threads import Queued, Threads
 from gpucache.recipes.visions.protocol import Vision
 
-# Short enough that a run's pictures are still in the core's cache when they are finished.
-_LONGEST_PARALLEL_RUN = 16
+# Few enough that a run's pictures are still in the processor's cache when they are finished.
+_MOST_PIXELS_IN_A_RUN = 2_000_000
+
+_Targets = Sequence[torch.Tensor]  # the cells of each copy of a batch
 
 
 class Engine:
@@ -48,8 +50,10 @@ class Engine:
         """
         pixels = self._pixels
         layout = lay_out(sequences, self._vision, pixels)
-        canvases = self._stream.empty((copies, *layout.shape), dtype)
-        tensors = {pixels.key: canvases.flatten(0, 1)}
+        canvas = self._stream.empty((copies * layout.shape[0], *layout.shape[1:]), dtype)
+        tensors = {pixels.key: canvas}
+        all_cells = self._finisher.cells_of(canvas)
+        targets = all_cells.chunk(copies) if copies > 1 else [all_cells]
 
         accepted, refused = [], []
         for placed in layout.images:
@@ -57,14 +61,13 @@ class Engine:
                 accepted.append(placed)
             else:
                 refused.append(placed)
-        futures = self._submit(self._chosen, accepted, canvases)
-        futures += self._submit(self._reference, refused, canvases)
+        futures = self._submit(self._chosen, accepted, targets)
+        futures += self._submit(self._reference, refused, targets)
 
         if pixels.mask_key is not None:
             sequence_count, cell_count = layout.shape[:2]
             mask = self._stream.empty((copies * sequence_count, cell_count, *pixels.cell), torch.int64)
             tensors[pixels.mask_key] = mask
-            canvas = tensors[pixels.key]
             for number, real_cells in enumerate(layout.cells_per_sequence * copies):
                 futures.append(self._threads.submit(finish_padding, canvas[number], mask[number], real_cells))
         return tensors, futures
@@ -73,17 +76,17 @@ class Engine:
         """Free the backend's memory. The threads must have been shut down."""
         self._chosen.close()
 
-    def _submit(self, backend: Backend, images: list[Placed], canvases: torch.Tensor) -> list[Future[Queued]]:
+    def _submit(self, backend: Backend, images: list[Placed], targets: _Targets) -> list[Future[Queued]]:
         if not images:
             return []
         if backend.serial:
             runs = runs_of(images, longest=len(images))
-            return [self._threads.submit_serial(self._fill, backend, runs, canvases)]
-        images_per_thread = ceil_div(len(images), self._threads.count)
-        runs = runs_of(images, longest=min(images_per_thread, _LONGEST_PARALLEL_RUN))
-        return [self._threads.submit(self._fill, backend, [run], canvases) for run in runs]
+            return [self._threads.submit_serial(self._fill, backend, runs, targets)]
+        images_per_thread = ceil_div(len(images), self._threads.for_next_batch())
+        runs = runs_of(images, longest=images_per_thread, most_pixels=_MOST_PIXELS_IN_A_RUN)
+        return [self._threads.submit(self._fill, backend, [run], targets) for run in runs]
 
-    def _fill(self, backend: Backend, runs: Sequence[Run], canvases: torch.Tensor) -> None:
+    def _fill(self, backend: Backend, runs: Sequence[Run], targets: _Targets) -> None:
         for run, views in zip(runs, backend.decode(runs), strict=True):
-            for canvas in canvases:
-                self._finisher.finish(run, views, canvas)
+            for cells in targets:
+                self._finisher.finish(run, views, cells)

@@ -1,5 +1,9 @@
-"""The one stage that every backend and device shares: orientation, cells, normalisation and dtype."""
+"""The one stage that every backend and device shares: orientation, cells, normalisation and dtype.
 
+Every call of torch, a mere view too, lets go of the GIL and may have to wait for it. So they are kept few.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -32,15 +36,19 @@ class Finisher:
         self._channel_masks = 255 * place_values
         self._masked_scale = self._scale / place_values
 
-    def finish(self, run: Run, views: Sequence[torch.Tensor], canvas: torch.Tensor) -> None:
-        """Write a run's uint8 (images, height, width, channels) views into the batch's pixel tensor."""
+    def cells_of(self, canvas: torch.Tensor) -> torch.Tensor:
+        """A batch's pixel tensor as `finish` takes it."""
         cell_height, cell_width = self._pixels.cell
-        cells = canvas.view(-1, 3, self._pixels.frames * cell_height * cell_width)
+        return canvas.view(-1, 3, self._pixels.frames * cell_height * cell_width)
+
+    def finish(self, run: Run, views: Sequence[torch.Tensor], cells: torch.Tensor) -> None:
+        """Write a run's uint8 (images, height, width, channels) views into the batch's cells."""
+        cell_height, cell_width = self._pixels.cell
+        write = self._way_of_writing(cells)
         start = run.first_cell
         for view in views:
             images, height, width, _ = view.shape
             count = images * height * width // (cell_height * cell_width)
-            write = self._way_of_writing(canvas)
             write(upright(view, run.images[0].orientation), cells[start : start + count])
             start += count
         if self._pixels.cells_per_image:  # only an image that needs no padding has another after it in a run
@@ -93,7 +101,9 @@ class Finisher:
 
     def _write(self, pictures: torch.Tensor, cells: torch.Tensor) -> None:
         masked = pictures.shape[-1] == 4 and not cells.is_cuda
-        bands = self._cut_into_bands(pictures.view(torch.int32) if masked else pictures[..., :3])
+        if pictures.shape[-1] == 4:
+            pictures = pictures.view(torch.int32) if masked else pictures[..., :3]
+        bands = self._cut_into_bands(pictures)
         # Half precision is rounded once, at the end.
         values = cells if cells.dtype == torch.float32 else torch.empty_like(cells, dtype=torch.float32)
         by_band = values.view(*bands.shape[:4], 3, self._pixels.frames, *self._pixels.cell)
@@ -111,23 +121,30 @@ class Finisher:
         merge = self._pixels.merge
         _, _, width, channels = pictures.shape
         squares_per_band = width // (merge * cell_width)
-        split = pictures.reshape(-1, merge, cell_height, squares_per_band, merge, cell_width, channels)
-        band, cell_down, y, square, cell_across, x, channel = range(7)
-        in_cell_order = split.permute(band, square, cell_down, cell_across, channel, y, x)
-        return in_cell_order.unsqueeze(-3)  # the frames, which are all alike
+        # The frames are all alike, so one stands for them.
+        split = pictures.reshape(-1, merge, cell_height, squares_per_band, merge, cell_width, channels, 1)
+        band, cell_down, y, square, cell_across, x, channel, frame = range(8)
+        return split.permute(band, square, cell_down, cell_across, channel, frame, y, x)
 
     def _normalise(self, levels: torch.Tensor, out: torch.Tensor, masked: bool) -> None:
         """`out` ends in (channel, frame, y, x). It is cut into slabs along its first axis."""
         size = len(out) if out.is_cuda else max(1, _SLAB_VALUES * len(out) // out.numel())
         scale = self._masked_scale if masked else self._scale
-        # torch's vector code takes one repeated operand at most, so the shift is written out as a line.
-        shift = self._shift.expand(-1, -1, -1, out.shape[-1]).contiguous()
-        slabs, sources = out.split(size), levels.expand_as(out).split(size)
+        shift = _as_lines(self._shift, out.shape[-1])
+        if out.shape[-3] > 1:
+            levels = levels.expand_as(out)
+        slabs, sources = out.split(size), levels.split(size)
         integers = out.view(torch.int32).split(size) if masked else sources
         for slab, source, as_integers in zip(slabs, sources, integers, strict=True):
             if masked:
                 torch.bitwise_and(source, self._channel_masks, out=as_integers)
             torch.addcmul(shift, slab.copy_(as_integers), scale, out=slab)
+
+
+@functools.lru_cache(256)
+def _as_lines(by_channel: torch.Tensor, width: int) -> torch.Tensor:
+    """torch's vector code takes one repeated operand at most, so the other is written out."""
+    return by_channel.expand(-1, -1, -1, width).contiguous()
 
 
 def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> None:

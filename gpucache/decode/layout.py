@@ -1,5 +1,7 @@
 """Where each image of a batch goes in the pixel tensor, and which images can be finished together."""
 
+import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -65,18 +67,17 @@ def _chains_of(whole: Geometry, vision: Vision, pixels: Pixels) -> list[_Chain]:
     return chains
 
 
-def runs_of(images: Sequence[Placed], longest: int) -> list[Run]:
+def runs_of(images: Sequence[Placed], longest: int, most_pixels: int = sys.maxsize) -> list[Run]:
     """One torch call finishes a whole run, so long runs keep Python out of the way."""
     runs: list[Run] = []
     to_continue = None  # what an image must have to join the last run
+    room = 0  # for more images in it
     for image, first_cell, cells, view_size in images:
-        if (
-            view_size
-            and (first_cell, view_size, image.orientation) == to_continue
-            and len(runs[-1].images) < longest
-        ):
+        if room > 0 and (first_cell, view_size, image.orientation) == to_continue:
             runs[-1].images.append(image)
         else:
             runs.append(Run([image], first_cell))
+            room = min(longest, most_pixels // math.prod(view_size)) if view_size else 1
+        room -= 1
         to_continue = first_cell + cells, view_size, image.orientation
     return runs

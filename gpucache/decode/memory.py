@@ -25,9 +25,10 @@ class HostMemory:
         size = math.prod(shape) * dtype.itemsize
         buffer = self._take(size)
         # The tensor's storage, and so every view of it, keeps this slice alive.
-        lent = buffer[:size]
+        lent = buffer[:size].reshape(*shape[:-1], shape[-1] * dtype.itemsize)
         weakref.finalize(lent, self._spare.append, buffer).atexit = False
-        return torch.from_numpy(lent).view(dtype).view(shape)
+        as_bytes = torch.from_numpy(lent)
+        return as_bytes if dtype == torch.uint8 else as_bytes.view(dtype)
 
     def _take(self, size: int) -> Bytes:
         for _ in range(len(self._spare)):

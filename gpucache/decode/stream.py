@@ -47,6 +47,8 @@ class SideStream:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device == self.device:
+            return tensor
         # Only host memory can be pinned, and a trainer may have moved the tensor already.
         if self._stream is None or not tensor.is_cpu:
             return tensor.to(self.device)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import threadpoolctl
 import torch
 
+from gpucache._numbers import ceil_div
 from gpucache.decode.stream import Event, SideStream
 
 
@@ -22,11 +23,17 @@ class Queued(NamedTuple):
 class Threads:
     """Runs work on the side stream. Threads start when first needed, and again after `shutdown` or a fork."""
 
-    def __init__(self, stream: SideStream, count: int) -> None:
+    def __init__(self, stream: SideStream, count: int, *, batches_overlap: bool = False) -> None:
         self.stream = stream
         self.count = count
+        self._batches_overlap = batches_overlap
         self._pools: dict[str, ThreadPoolExecutor] = {}
         self._process = os.getpid()
+
+    def for_next_batch(self) -> int:
+        """How many are to share it. Each share costs Python, and half suffice while batches overlap."""
+        is_first = "decode" not in self._pools
+        return ceil_div(self.count, 2) if self._batches_overlap and not is_first else self.count
 
     def submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Queued]:
         return self._pool("decode", self.count).submit(self._run, work, *arguments)

@@ -45,7 +45,7 @@ class Pending:
 
 
 class Decoding:
-    """The options are those of `Decoder`."""
+    """The options are those of `Decoder`, and whether a batch is started before the last one is awaited."""
 
     def __init__(
         self,
@@ -55,12 +55,14 @@ class Decoding:
         dtype: torch.dtype,
         backend: str,
         num_threads: int | None,
+        batches_overlap: bool = False,
     ) -> None:
         require_choice("dtype", dtype, (torch.float32, torch.float16, torch.bfloat16))
         require_choice("backend", backend, (AUTO, *BACKENDS))
         require_integers(1, num_threads=num_threads)
         self.stream = SideStream(resolve_device(device))
-        self.threads = Threads(self.stream, num_threads or min(cpus_per_rank(), _MOST_DEFAULT_THREADS))
+        count = num_threads or min(cpus_per_rank(), _MOST_DEFAULT_THREADS)
+        self.threads = Threads(self.stream, count, batches_overlap=batches_overlap)
         self._dtype = dtype
         self._stage = open_stage(source, self.threads, backend)
 

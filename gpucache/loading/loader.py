@@ -109,7 +109,12 @@ class GpuCachedLoader:
         )
         self._plan = self._reader.plan
         self._decoding = Decoding(
-            source, device=device, dtype=dtype, backend=backend, num_threads=num_threads
+            source,
+            device=device,
+            dtype=dtype,
+            backend=backend,
+            num_threads=num_threads,
+            batches_overlap=prefetch > 1,
         )
         self._prefetch = prefetch
         self._position = self._plan.start(0)
