@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import simplejpeg
 
+from gpucache._memo import Memo
 from gpucache._numbers import Bytes, Size, ceil_div
 from gpucache.decode.jobs import EncodedImage, passes
 from gpucache.decode.pictures import is_jpeg, open_stored
@@ -46,7 +47,7 @@ class _Buffer:
     """It remembers the pictures that it has held, as wrapping one takes longer than all else here."""
 
     def __init__(self, resizer: Resizer) -> None:
-        self.pictures: dict[Size, _Picture] = {}
+        self.pictures = Memo[Size, _Picture](_REMEMBERED_PICTURES)
         self._resizer = resizer
         self._memory = np.empty(0, np.uint8)
 
@@ -56,11 +57,8 @@ class _Buffer:
             # Doubled, because steps that have yet to run keep the old one. Untouched pages cost nothing.
             self._memory = np.empty(max(needed, 2 * len(self._memory)), np.uint8)
             self.pictures.clear()
-        if len(self.pictures) == _REMEMBERED_PICTURES:
-            self.pictures.clear()
         pixels: Bytes = np.ndarray((*size, 4), np.uint8, self._memory)
-        self.pictures[size] = _Picture(pixels, self._resizer.wrap(pixels))
-        return self.pictures[size]
+        return self.pictures.keep(size, _Picture(pixels, self._resizer.wrap(pixels)))
 
 
 class HostDecoder:

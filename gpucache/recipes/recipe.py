@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
+from gpucache._memo import Memo
 from gpucache._numbers import Ints
 from gpucache.errors import OptionError
 from gpucache.recipes.composed import checked_limits
@@ -55,17 +56,12 @@ class Recipe:
 
     def geometry(self, height: int, width: int) -> Geometry:
         """`image_geometry`, remembered."""
-        known = self._geometries
-        geometry = known.get((height, width))
-        if geometry is None:
-            if len(known) >= REMEMBERED_SIZES:
-                known.clear()
-            geometry = known[height, width] = self.image_geometry(height, width)
-        return geometry
+        known, size = self._geometries, (height, width)
+        return known.get(size) or known.keep(size, self.image_geometry(height, width))
 
     @functools.cached_property
-    def _geometries(self) -> dict[tuple[int, int], Geometry]:
-        return {}  # not an `lru_cache`, which could not be pickled with the recipe
+    def _geometries(self) -> Memo[tuple[int, int], Geometry]:
+        return Memo(REMEMBERED_SIZES)
 
     @property
     def smallest_picture(self) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from gpucache._memo import Memo
 from gpucache.builder.job import Job
 from gpucache.builder.read.cache_rows import CachedImage
 from gpucache.errors import RowError
@@ -44,7 +45,7 @@ class MediaFinder:
         self._storage = Storage(job.storage_options)
         self._media_dir = job.media_dir
         self._allow_urls = job.allow_urls
-        self._real_folders: dict[str, str] = {}
+        self._real_folders = Memo[str, str](_FOLDERS_REMEMBERED)
         self.working_folder = os.getcwd()
 
     def find(self, reference: ImageRef, base: str) -> ImageFile:
@@ -111,12 +112,7 @@ class MediaFinder:
         return f"{self._real_folder(folder or '/')}/{name}", local_stat(status)
 
     def _real_folder(self, folder: str) -> str:
-        real = self._real_folders.get(folder)
-        if real is None:
-            if len(self._real_folders) >= _FOLDERS_REMEMBERED:
-                self._real_folders.clear()
-            real = self._real_folders[folder] = os.path.realpath(folder)
-        return real
+        return self._real_folders.get(folder) or self._real_folders.keep(folder, os.path.realpath(folder))
 
 
 def unreadable(location: str, failure: OSError) -> RowError:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gpucache._memo import Memo
 from gpucache.errors import RowError
 from gpucache.recipes.chat import probes
 from gpucache.recipes.chat.frames import Ending, Frames, Opening
@@ -27,7 +28,7 @@ class AnswerFinder:
     def __init__(self, renderer: Renderer, frames: Frames) -> None:
         self._renderer = renderer
         self._frames = frames
-        self._prompts: dict[tuple[str, str], str] = {}
+        self._prompts = Memo[tuple[str, str], str](_PROMPTS_REMEMBERED)
 
     def find(self, example: Example, text: str, places: Places) -> Iterator[Answer]:
         """One for each assistant turn, supervised or not."""
@@ -73,12 +74,10 @@ class AnswerFinder:
             return ""
         key = "".join(turn.text for turn in system), json.dumps(example.variables)
         if key not in self._prompts:
-            if len(self._prompts) == _PROMPTS_REMEMBERED:
-                self._prompts.clear()
             prompted = self._renderer.render([*system, probes.USER], example.variables, prompting=True)
             _, _, after_user = prompted.rpartition(probes.STAND_INS["user"])
             _, header, rest = after_user.partition(self._frames.opening("user").header or "\0")
-            self._prompts[key] = header + rest
+            self._prompts.keep(key, header + rest)
         return self._prompts[key]
 
     def _answer(self, number: int, turn: Turn, next_role: str | None, room: "_Room") -> Answer:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from gpucache._memo import Memo
 from gpucache.errors import RowError
 from gpucache.recipes.chat.renderer import Renderer
 from gpucache.recipes.chat.shapes import SHAPES_REMEMBERED, Shape, plain_shape
@@ -35,7 +36,7 @@ class _Skeleton(NamedTuple):
 class PlaceFinder:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._skeletons: dict[Shape, _Skeleton] = {}
+        self._skeletons = Memo[Shape, _Skeleton](SHAPES_REMEMBERED)
 
     def find(self, example: Example, text: str) -> Places:
         places = (
@@ -69,9 +70,7 @@ class PlaceFinder:
 
     def _skeleton(self, turns: Sequence[Turn], shape: Shape) -> _Skeleton:
         if shape not in self._skeletons:
-            if len(self._skeletons) == SHAPES_REMEMBERED:
-                self._skeletons.clear()
-            self._skeletons[shape] = self._render_skeleton(turns)
+            self._skeletons.keep(shape, self._render_skeleton(turns))
         return self._skeletons[shape]
 
     def _render_skeleton(self, turns: Sequence[Turn]) -> _Skeleton:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from gpucache._memo import Memo
 from gpucache.recipes.tokens import Span
 
 _TOKENS_SEARCHED = 12  # before an answer, for a control token
@@ -17,7 +18,7 @@ class PromptEndings:
         self._tokenizer = tokenizer
         self._control_ids = control_ids
         self._media_tokens = media_tokens
-        self._known: dict[str, tuple[int, ...]] = {}
+        self._known = Memo[str, tuple[int, ...]](_ENDINGS_REMEMBERED)
 
     def find(
         self, prompt: str, text: str, ids: Sequence[int], offsets: Sequence[Span], answer_start: int
@@ -37,9 +38,7 @@ class PromptEndings:
 
     def _tokenised(self, ending: str) -> tuple[int, ...]:
         if ending not in self._known:
-            if len(self._known) == _ENDINGS_REMEMBERED:
-                self._known.clear()
-            self._known[ending] = tuple(self._tokenizer.encode(ending, add_special_tokens=False))
+            self._known.keep(ending, tuple(self._tokenizer.encode(ending, add_special_tokens=False)))
         return self._known[ending]
 
 

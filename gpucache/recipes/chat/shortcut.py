@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from gpucache._memo import Memo
 from gpucache.recipes.chat.shapes import SHAPES_REMEMBERED, Shape
 from gpucache.recipes.processors import tokenizer_of
 from gpucache.sources.example import Fields
@@ -23,7 +24,7 @@ class Shortcut:
     def __init__(self, processor: Any, options: Fields) -> None:
         self._template: str | None = None
         self._variables: dict[str, Any] = {}
-        self._agrees: dict[tuple[Shape, bool], bool] = {}
+        self._agrees = Memo[tuple[Shape, bool], bool](SHAPES_REMEMBERED)
         home = getattr(getattr(processor, "apply_chat_template", None), "__module__", None)
         if home in _HOMES_OF_THE_STOCK_CALL and isinstance(processor.chat_template, str):
             special_tokens = tokenizer_of(processor).special_tokens_map
@@ -37,9 +38,7 @@ class Shortcut:
             return text
         text = stock()
         if agrees is None:
-            if len(self._agrees) == SHAPES_REMEMBERED:
-                self._agrees.clear()
-            self._agrees[shape, prompting] = self._direct(messages, prompting) == text
+            self._agrees.keep((shape, prompting), self._direct(messages, prompting) == text)
         return text
 
     def _direct(self, messages: list[Message], prompting: bool) -> str | None:
