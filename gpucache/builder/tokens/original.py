@@ -5,7 +5,7 @@ from typing import Any
 
 from gpucache.errors import RowError
 from gpucache.recipes.chat.renderer import Renderer
-from gpucache.recipes.chat.shortcut import Message
+from gpucache.recipes.chat.shapes import Message
 from gpucache.sources.example import Example
 from gpucache.sources.values import as_plain, is_blank
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from gpucache.errors import RowError
 from gpucache.recipes.chat import probes
-from gpucache.recipes.chat.shapes import plain_shape
-from gpucache.recipes.chat.shortcut import Message, Shortcut
+from gpucache.recipes.chat.shapes import Message, plain_shape
+from gpucache.recipes.chat.shortcut import Shortcut
 from gpucache.recipes.processors import has_images
 from gpucache.sources.example import Fields, Turn
 

@@ -1,11 +1,13 @@
 """The shape of a plain conversation: all that a template is given, but for the words."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gpucache.sources.example import Fields, Turn
 
 SHAPES_REMEMBERED = 256
 
+Message = dict[str, Any]  # as a template takes it
 # Each turn's role, and for each of its parts whether it has any text; None for an image.
 Shape = tuple[tuple[str, tuple[bool | None, ...]], ...]
 

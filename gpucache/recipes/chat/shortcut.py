@@ -9,11 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpucache._memo import Memo
-from gpucache.recipes.chat.shapes import SHAPES_REMEMBERED, Shape
+from gpucache.recipes.chat.shapes import SHAPES_REMEMBERED, Message, Shape
 from gpucache.recipes.processors import tokenizer_of
 from gpucache.sources.example import Fields
-
-Message = dict[str, Any]
 
 _HOMES_OF_THE_STOCK_CALL = ("transformers.processing_utils", "transformers.tokenization_utils_base")
 
