@@ -58,9 +58,8 @@ def _tokens_in_text(folder: Path, manifest: Manifest, tokens: list[str]) -> Iter
     spellings = [*tokens, *(json.dumps(token)[1:-1] for token in tokens)]  # a record's details are JSON
     in_bytes = re.compile(b"|".join(re.escape(each.encode()) for each in dict.fromkeys(spellings)))
     index, records = Index(folder, manifest.tables), ShardReader(folder, manifest.record_shards)
-    for sample_ids in scan(len(index)):
-        for start in range(0, len(sample_ids), _RECORDS_AT_ONCE):
-            for record in records.read(index.samples.take(sample_ids[start : start + _RECORDS_AT_ONCE])):
-                if in_bytes.search(record.data):
-                    texts = record_strings(record)
-                    yield from (token for token in tokens if any(token in text for text in texts))
+    for sample_ids in scan(len(index), _RECORDS_AT_ONCE):
+        for record in records.read(index.samples.take(sample_ids)):
+            if in_bytes.search(record.data):
+                texts = record_strings(record)
+                yield from (token for token in tokens if any(token in text for text in texts))

@@ -111,7 +111,8 @@ def entries_of(dtype: np.dtype[Any], count: int, **columns: ArrayLike) -> Entrie
     return entries
 
 
-def scan(count: int) -> Iterator[Ints]:
-    """The numbers below `count`, in pieces small enough to keep memory flat."""
-    for start in range(0, count, _SCAN_ENTRIES):
-        yield np.arange(start, min(start + _SCAN_ENTRIES, count))
+def scan(count: int, at_once: int | None = None) -> Iterator[Ints]:
+    """The numbers below `count`, in pieces that keep memory flat. Ask for fewer if their records are read."""
+    at_once = at_once or _SCAN_ENTRIES
+    for start in range(0, count, at_once):
+        yield np.arange(start, min(start + at_once, count))

@@ -77,22 +77,19 @@ class CacheSource(Source):
     def _records(self) -> Iterator[ReadRow]:
         cache, hashes = self.cache, self._image_hashes()
         usual_schema = _SCHEMA_OF_RECIPE.get(cache.manifest.recipe, "messages")
-        for many in scan(len(cache.index)):
-            for start in range(0, len(many), _RECORDS_AT_ONCE):
-                view = cache.index.view(many[start : start + _RECORDS_AT_ONCE])
-                numbers = view.slots["image"]
-                facts = zip(
-                    numbers.tolist(), hashes[numbers].tolist(), view.images["size"].tolist(), strict=True
-                )
-                images = (CachedImage(" ".join(map(str, of_image))) for of_image in facts)
-                records = cache.records.read(view.samples)
-                for record, count in zip(records, view.samples["slots"].tolist(), strict=True):
-                    stored, origin = record_example(record), record_text(record)
-                    turns = tuple(Turn(role, tuple(parts)) for role, parts in stored.turns)
-                    schema = "text" if turns[0].role == "text" else usual_schema
-                    example = Example(turns, tuple(itertools.islice(images, count)), schema)
-                    example = with_details(example, stored.details)
-                    yield ReadRow(self._origin(origin.source), origin.row, example, record_columns(record))
+        for sample_ids in scan(len(cache.index), _RECORDS_AT_ONCE):
+            view = cache.index.view(sample_ids)
+            numbers = view.slots["image"]
+            facts = zip(numbers.tolist(), hashes[numbers].tolist(), view.images["size"].tolist(), strict=True)
+            images = (CachedImage(" ".join(map(str, of_image))) for of_image in facts)
+            records = cache.records.read(view.samples)
+            for record, count in zip(records, view.samples["slots"].tolist(), strict=True):
+                stored, origin = record_example(record), record_text(record)
+                turns = tuple(Turn(role, tuple(parts)) for role, parts in stored.turns)
+                schema = "text" if turns[0].role == "text" else usual_schema
+                example = Example(turns, tuple(itertools.islice(images, count)), schema)
+                example = with_details(example, stored.details)
+                yield ReadRow(self._origin(origin.source), origin.row, example, record_columns(record))
 
     def _image_hashes(self) -> Hashes:
         parts = (read_part(self.cache.folder, file.name) for file in self.cache.manifest.parts)
