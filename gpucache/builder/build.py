@@ -21,6 +21,7 @@ from gpucache.builder.read.cache_rows import CacheSource, is_cache
 from gpucache.builder.read.inputs import Inputs
 from gpucache.errors import CacheError, OptionError, require_choice, require_integers
 from gpucache.recipes import own
+from gpucache.recipes.byte_tokenizer import BYTES_MODEL
 from gpucache.recipes.chat.options import ChatOptions
 from gpucache.recipes.compose import RECIPE_CHOICES, default_recipe, for_pairs, make_recipe
 from gpucache.recipes.composed import BuildRecipe
@@ -37,7 +38,7 @@ from gpucache.recipes.processors import (
     with_overrides,
 )
 from gpucache.recipes.recipe import Recipe
-from gpucache.recipes.registry import BYTES_MODEL, is_built_in
+from gpucache.recipes.registry import is_built_in
 from gpucache.sources.discover import Data, open_sources
 from gpucache.sources.example import Example
 from gpucache.sources.reader import ReadRow, read_by_schema

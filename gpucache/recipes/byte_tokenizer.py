@@ -1,5 +1,6 @@
 """`--model bytes`: each byte of UTF-8 is a token, so that nothing needs a download."""
 
+BYTES_MODEL = "bytes"
 _SPECIAL = ["<pad>", "<bos>", "<eos>", "[gMASK]", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 PAD, BOS, EOS, GMASK, VISION_START, IMAGE, VISION_END = range(256, 256 + len(_SPECIAL))
 

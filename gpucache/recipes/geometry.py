@@ -11,7 +11,7 @@ from gpucache._numbers import Ints
 
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 WHOLE = (0.0, 0.0, 1.0, 1.0)
-REMEMBERED_SIZES = 1 << 14  # of pictures, by whatever follows from a size alone
+REMEMBERED_SIZES = 1 << 14  # by whatever follows from a picture's size alone; more than a chunk has
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpucache._versions import transformers_release, transformers_version
 from gpucache.errors import ModelError, OptionError
-from gpucache.recipes.byte_tokenizer import ByteTokenizer
+from gpucache.recipes.byte_tokenizer import BYTES_MODEL, ByteTokenizer
 
 # Later versions ask a tokenizer for its vocabulary before ChatGLM-6B's has loaded it.
 _NEWEST_FOR_CHATGLM = (4, 33)
@@ -59,7 +59,7 @@ def load_processor(model: Any, *, trust_remote_code: bool = False) -> Any:
                 f"model must be a name, a folder, a processor or a tokenizer, not {type(model).__name__}"
             )
         return model
-    if model == "bytes":
+    if model == BYTES_MODEL:
         return ByteTokenizer()
     from transformers import AutoProcessor, AutoTokenizer
 
@@ -108,7 +108,7 @@ def _holds_only_a_tokenizer(name: str) -> bool:
 
 def model_config(model: Any) -> Mapping[str, Any]:
     """The model's `config.json`, where it has a name and has one."""
-    if not is_name(model) or model == "bytes":
+    if not is_name(model) or model == BYTES_MODEL:
         return {}
     from transformers import PretrainedConfig
 

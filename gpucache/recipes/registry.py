@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpucache.errors import CacheError, ModelError
 from gpucache.recipes import own
+from gpucache.recipes.byte_tokenizer import BYTES_MODEL
 from gpucache.recipes.composed import TrainingRecipe
 from gpucache.recipes.recipe import Recipe
 from gpucache.recipes.settings import from_settings
@@ -36,7 +37,6 @@ from gpucache.store.settings import differences
 
 FAMILIES: tuple[type[Family], ...] = (QwenVl, SmolVlm, Llava, Gemma3, Gemma4, Glm4v, InternVl)
 LEARNED, SLOW = "chat/learned", "chat/stock"  # the two paths for a processor that has no family
-BYTES_MODEL = "bytes"
 
 
 class Kind(NamedTuple):

@@ -1,13 +1,13 @@
 """Finds out how a processor expands an image's placeholder."""
 
 import itertools
-import os
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from gpucache.errors import ModelError
 from gpucache.recipes.chat.margins import Margins
 from gpucache.recipes.chat.options import ChatOptions
+from gpucache.recipes.chat.prompts import shared_start
 from gpucache.recipes.chat.renderer import Renderer
 from gpucache.recipes.encoders.template import TemplateEncoder
 from gpucache.recipes.learning.placeholders import Placeholders, token_keys
@@ -72,8 +72,9 @@ def _written_around(
 ) -> tuple[list[int], list[int]]:
     """The added tokens next to the slot that the template writes only for an image."""
     slot = with_image.index(slot_id)
-    shared_start = len(os.path.commonprefix([with_image, without]))  # noqa: RUF071
-    opening = _leading(reversed(with_image[shared_start:slot]), added_ids.__contains__)[::-1]
+    opening = _leading(
+        reversed(with_image[shared_start(with_image, without) : slot]), added_ids.__contains__
+    )[::-1]
     return opening, _leading(with_image[slot + 1 :], added_ids.__contains__)
 
 

@@ -10,15 +10,13 @@ import numpy as np
 
 from gpucache._numbers import Ints, Size
 from gpucache.errors import ModelError
-from gpucache.recipes.geometry import Geometry, Resize, spell
+from gpucache.recipes.geometry import REMEMBERED_SIZES, Geometry, Resize, spell
 from gpucache.recipes.learning.finishing import StockFinisher
 from gpucache.recipes.learning.placeholders import Placeholders
 from gpucache.recipes.tasks.padding import pad
 from gpucache.recipes.tokens import Segment, Sequences, unsupervised
 from gpucache.recipes.visions.protocol import Vision
 from gpucache.store.expansions import ExpansionTable, ImageTokens
-
-_REMEMBERED_SIZES = 1 << 14  # more than a chunk has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +96,7 @@ class LearnedVision(Vision):
     def _tokens_of(self) -> Callable[[Size], ImageTokens]:
         if self.table is not None:
             return self.table.__getitem__
-        return functools.lru_cache(_REMEMBERED_SIZES)(
+        return functools.lru_cache(REMEMBERED_SIZES)(
             functools.partial(self._placeholders.learn, self.processor)
         )
 
