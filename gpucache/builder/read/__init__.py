@@ -1,1 +1,1 @@
-"""Step 1, on the coordinator: rows become chunks, and their images are found and numbered."""
+"""Step 1: rows are read and their images found, by workers where they can, and then cut into chunks."""
