@@ -72,9 +72,8 @@ def _written_around(
 ) -> tuple[list[int], list[int]]:
     """The added tokens next to the slot that the template writes only for an image."""
     slot = with_image.index(slot_id)
-    opening = _leading(
-        reversed(with_image[shared_start(with_image, without) : slot]), added_ids.__contains__
-    )[::-1]
+    before_slot = with_image[shared_start(with_image, without) : slot]
+    opening = _leading(reversed(before_slot), added_ids.__contains__)[::-1]
     return opening, _leading(with_image[slot + 1 :], added_ids.__contains__)
 
 
