@@ -14,6 +14,7 @@ from gpucache import CachedDataset, OptionError
 from tests.support import models
 from tests.support.data import build, torchrun
 from tests.support.stock import preference_pairs
+from tests.support.trainers import arguments, logged
 
 trl = pytest.importorskip("trl")
 
@@ -22,8 +23,6 @@ import peft  # noqa: E402
 
 from gpucache.integrations.transformers import CachedTrainer  # noqa: E402
 from gpucache.integrations.trl import CachedDPOTrainer  # noqa: E402
-from tests.integrations.test_transformers import arguments  # noqa: E402
-from tests.integrations.test_trl import logged  # noqa: E402
 
 SIZES = [(56, 84), (112, 56)] * 40
 

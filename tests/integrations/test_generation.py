@@ -9,11 +9,10 @@ import transformers
 
 from gpucache import CachedDataset, OptionError
 from gpucache.integrations.transformers import CachedTrainer, CachedTrainerMixin
-from tests.integrations.test_transformers import arguments
-from tests.loading.test_prompts import SIZES, stock_prompts
 from tests.support import models
 from tests.support.data import build, torchrun
-from tests.support.stock import conversations
+from tests.support.stock import SIZES, conversations, stock_prompts
+from tests.support.trainers import arguments
 
 NEW_TOKENS = 5
 

@@ -17,18 +17,7 @@ from gpucache.loading.reading import Reader
 from tests.support import models
 from tests.support.data import build, chat_rows, python, torchrun
 from tests.support.stock import conversations, stock_batch
-
-
-def arguments(out, kind=transformers.TrainingArguments, **options):
-    usual = {
-        "per_device_train_batch_size": 2,
-        "per_device_eval_batch_size": 2,
-        "learning_rate": 1e-3,
-        "logging_steps": 1,
-    }
-    return kind(
-        str(out), use_cpu=True, report_to=[], disable_tqdm=True, **{**usual, "save_strategy": "no", **options}
-    )
+from tests.support.trainers import arguments
 
 
 def losses(trainer):

@@ -15,6 +15,7 @@ from gpucache import CachedDataset, OptionError
 from tests.support import models
 from tests.support.data import ROOT, build, chat_rows, torchrun
 from tests.support.stock import conversations
+from tests.support.trainers import logged
 
 trl = pytest.importorskip("trl")
 
@@ -44,10 +45,6 @@ def config(out, **options):
     }
     quiet = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
     return trl.SFTConfig(str(out), **{**usual, **quiet, "num_train_epochs": 1, **options})
-
-
-def logged(trainer, name="loss"):
-    return [entry[name] for entry in trainer.state.log_history if name in entry]
 
 
 def text_rows(folder, count):

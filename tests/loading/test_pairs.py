@@ -8,11 +8,18 @@ import torch
 from gpucache import CachedDataset, Collator, Decoder, GpuCachedLoader, Mixture, OptionError
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.recipes.byte_tokenizer import IMAGE
-from tests.loading.test_prompts import RECIPES, SIZES, assert_same_batch, stock_prompts
 from tests.support import models
 from tests.support.data import build
 from tests.support.resuming import assert_resumes_at_every_step, ranks
-from tests.support.stock import preference_pairs, stock_batch, supervised_text
+from tests.support.stock import (
+    RECIPES,
+    SIZES,
+    assert_same_batch,
+    preference_pairs,
+    stock_batch,
+    stock_prompts,
+    supervised_text,
+)
 
 
 def sides(pairs):

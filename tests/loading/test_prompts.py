@@ -5,35 +5,14 @@ import itertools
 import pytest
 import torch
 import transformers
-from PIL import Image, ImageOps
+from PIL import Image
 
 from gpucache import CachedDataset, Collator, Decoder, GpuCachedLoader, OptionError
 from tests.support import models
 from tests.support.data import build, save_picture
 from tests.support.resuming import ranks
-from tests.support.stock import conversations
+from tests.support.stock import RECIPES, SIZES, assert_same_batch, conversations, stock_prompts
 from tests.support.templates import CONVERSATIONS, ORIGINALS, TOOLS, source, tokenizer_for
-
-RECIPES = ["qwen2", "qwen2.5", "qwen3", "smolvlm", "llava", "gemma3", "gemma4", "glm4v", "internvl"]
-SIZES = [(60 + 7 * n, 130 - 3 * n) for n in range(30)]
-
-
-def stock_prompts(processor, rows, folder):
-    pictures = [
-        [ImageOps.exif_transpose(Image.open(folder / name)) for name in row["images"]] for row in rows
-    ]
-    texts = [processor.apply_chat_template(row["messages"][:-1], add_generation_prompt=True) for row in rows]
-    images = pictures if any(pictures) else None
-    return processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt")
-
-
-def assert_same_batch(ours, theirs):
-    assert ours.keys() == theirs.keys()
-    for key, value in theirs.items():
-        if value.is_floating_point():
-            assert (ours[key] - value).abs().mean() < 0.01, key
-        else:
-            assert torch.equal(ours[key], value), key
 
 
 @pytest.mark.parametrize("family", [*RECIPES, "mistral3", "onevision"])

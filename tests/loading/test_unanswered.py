@@ -6,11 +6,10 @@ import pytest
 
 from gpucache import CachedDataset, DataError, GpuCachedLoader, OptionError, StaleCacheError
 from gpucache.cli import main
-from tests.loading.test_prompts import SIZES, assert_same_batch, stock_prompts
 from tests.support import models
 from tests.support.data import build, write_jsonl
 from tests.support.rows import chat, command, save_pictures, write_table
-from tests.support.stock import conversations
+from tests.support.stock import SIZES, assert_same_batch, conversations, stock_prompts
 
 ASKED = b"user\nWhich?assistant\n"
 

@@ -10,27 +10,20 @@ import pytest
 from gpucache import CachedDataset
 from tests.support import templates
 from tests.support.data import ROOT, build
-from tests.support.templates import CONVERSATIONS, FOLDER, ORIGINALS, TOOLS, marked, source, tokenizer_for
+from tests.support.templates import (
+    CONVERSATIONS,
+    FOLDER,
+    ORIGINALS,
+    TOOLS,
+    marked,
+    source,
+    stock_call,
+    tokenizer_for,
+)
 
 # With thinking off, as it is by default there, TRL leaves a row's reasoning unsupervised. We supervise it.
 REASONING_UNMARKED = ("laguna", "laguna_v2")
 NEXT_ROLES = ("<|user|>", "<|observation|>")
-
-
-def as_parts(messages):
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
-
-
-def stock_call(tokenizer, messages, **options):
-    """The form of the messages that the template takes, and its text. None if it takes neither."""
-    for form in (messages, as_parts(messages)):
-        try:
-            text = tokenizer.apply_chat_template(form, tokenize=False, **options)
-        except Exception:
-            continue
-        if messages[-1]["content"] in text:
-            return form, text
-    return None
 
 
 def trl_marks(name, tokenizer, messages, text, **options):

@@ -1,7 +1,6 @@
 import io
 import json
 import os
-import tarfile
 import zipfile
 
 import pyarrow as pa
@@ -11,18 +10,10 @@ import pytest
 from gpucache import DataError, StaleCacheError
 from gpucache.store.manifest import read_manifest
 from tests.support.data import answers, build, contents, encoded, picture, python, rejections, write_jsonl
+from tests.support.rows import write_tar
 
 JPEGS = [encoded(picture(seed=seed)) for seed in range(3)]
 CAPTIONS = ["one", "二", "three"]
-
-
-def write_tar(path, members, mode="w"):
-    with tarfile.open(path, mode) as tar:
-        for name, content in members:
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return path
 
 
 def members(numbers):

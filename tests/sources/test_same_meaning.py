@@ -16,10 +16,9 @@ from gpucache.errors import RowError
 from gpucache.sources import schemas
 from gpucache.sources.preferences import read_row
 from gpucache.sources.source import ReadOptions
-from tests.sources.test_containers import write_tar
 from tests.sources.test_layouts import LAYOUTS
 from tests.support.data import build, write_jsonl
-from tests.support.rows import PICTURES, chat, samples, save_pictures
+from tests.support.rows import PICTURES, chat, samples, save_pictures, write_tar
 
 
 def call(**arguments):

@@ -1,9 +1,11 @@
 """Rows as a test states them, and samples as a person would read them."""
 
 import csv
+import io
 import json
 import re
 import shlex
+import tarfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,6 +34,15 @@ def write_table(path, rows):
         path.write_text(json.dumps(rows))
     else:
         write_jsonl(path, rows)
+    return path
+
+
+def write_tar(path, members, mode="w"):
+    with tarfile.open(path, mode) as tar:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
     return path
 
 

@@ -2,10 +2,13 @@
 
 import random
 
+import torch
 from PIL import Image, ImageOps
 
 from tests.support.data import save_picture, sentence
 
+RECIPES = ["qwen2", "qwen2.5", "qwen3", "smolvlm", "llava", "gemma3", "gemma4", "glm4v", "internvl"]
+SIZES = [(60 + 7 * n, 130 - 3 * n) for n in range(30)]
 ODD_SIZES = [(1, 1), (1, 150), (198, 24), (9, 1024), (56, 56), (64, 64), (700, 900)]
 
 
@@ -53,6 +56,24 @@ def stock_batch(processor, rows, folder, multiple=8):
         pad_to_multiple_of=multiple,
         return_tensors="pt",
     )
+
+
+def stock_prompts(processor, rows, folder):
+    pictures = [
+        [ImageOps.exif_transpose(Image.open(folder / name)) for name in row["images"]] for row in rows
+    ]
+    texts = [processor.apply_chat_template(row["messages"][:-1], add_generation_prompt=True) for row in rows]
+    images = pictures if any(pictures) else None
+    return processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt")
+
+
+def assert_same_batch(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for key, value in theirs.items():
+        if value.is_floating_point():
+            assert (ours[key] - value).abs().mean() < 0.01, key
+        else:
+            assert torch.equal(ours[key], value), key
 
 
 def supervised_text(tokenizer, labels):

@@ -91,6 +91,22 @@ def tokenizer_for(template):
     return tokenizer
 
 
+def as_parts(messages):
+    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+
+
+def stock_call(tokenizer, messages, **options):
+    """The form of the messages that the template takes, and its text. None if it takes neither."""
+    for form in (messages, as_parts(messages)):
+        try:
+            text = tokenizer.apply_chat_template(form, tokenize=False, **options)
+        except Exception:
+            continue
+        if messages[-1]["content"] in text:
+            return form, text
+    return None
+
+
 def marked(tokenizer, ids, supervised):
     """The text of the tokens, with ⟦ and ⟧ around those that are supervised."""
     text = "".join(
