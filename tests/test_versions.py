@@ -12,7 +12,7 @@ import transformers
 from gpucache import CachedDataset, GpuCachedLoader, GpuCacheError
 from gpucache._versions import OLDEST_TRANSFORMERS, transformers_version
 from tests.support import models
-from tests.support.data import build, chat_rows, contents
+from tests.support.data import build, contents, text_rows
 
 
 @contextlib.contextmanager
@@ -24,10 +24,6 @@ def works_or_names_its_version(part):
     needs = rf"needs transformers {oldest[0]}\.{oldest[1]} or later, and this is {transformers.__version__}"
     with pytest.raises(GpuCacheError, match=needs):
         yield
-
-
-def text_rows(folder, count):
-    return [{"messages": row["messages"]} for row in chat_rows(folder, count)]
 
 
 def test_a_chat_template(tmp_path):

@@ -10,6 +10,7 @@ from gpucache import CachedDataset, CacheError, DataError, StaleCacheError
 from gpucache.builder.workers.worker import Worker
 from gpucache.store.manifest import read_manifest
 from tests.support.data import answers, build, contents, save_picture, visualglm_rows, write_jsonl
+from tests.support.faults import assert_holds_only_its_own
 from tests.support.visualglm import GlmLikeTokenizer
 
 
@@ -136,12 +137,7 @@ def test_the_old_cache_stays_whole_when_an_overwrite_fails(tmp_path, built):
     build(tmp_path, [{**row, "label": "new"} for row in rows], overwrite=True)
     assert built[6:] == [2]
     assert answers(cache) == ["new"] * 10
-    kept = {file.name for file in read_manifest(cache).files()} | {
-        "manifest.json",
-        "rejected.jsonl",
-        *mine,
-    }
-    assert {name for name in os.listdir(cache) if name[0] != "."} == kept
+    assert_holds_only_its_own(cache, besides=mine)
 
 
 def test_a_reader_keeps_its_data_through_rebuilds_and_its_files_go_once_it_has(tmp_path, built):
@@ -157,8 +153,7 @@ def test_a_reader_keeps_its_data_through_rebuilds_and_its_files_go_once_it_has(t
     assert pickle.loads(pickled)[7]["labels"].tolist() == before[7]
     del dataset
     build(tmp_path, tmp_path / "train.jsonl")
-    kept = {file.name for file in read_manifest(cache).files()} | {"manifest.json", "rejected.jsonl"}
-    assert {name for name in os.listdir(cache) if name[0] != "."} == kept
+    assert_holds_only_its_own(cache)
     with pytest.raises(CacheError, match="rebuilt"):
         pickle.loads(pickled)
 

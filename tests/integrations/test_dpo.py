@@ -28,14 +28,7 @@ SIZES = [(56, 84), (112, 56)] * 40
 
 
 def config(out, **options):
-    usual = {
-        "per_device_train_batch_size": 2,
-        "learning_rate": 1e-3,
-        "logging_steps": 1,
-        "num_train_epochs": 2,
-    }
-    quiet = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
-    return trl.DPOConfig(str(out), **{**usual, **quiet, **options})
+    return arguments(out, trl.DPOConfig, **{"bf16": False, "num_train_epochs": 2, **options})
 
 
 def as_for_trl(pairs, folder):

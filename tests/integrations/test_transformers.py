@@ -17,12 +17,12 @@ from gpucache.loading.reading import Reader
 from tests.support import models
 from tests.support.data import build, chat_rows, python, torchrun
 from tests.support.stock import conversations, stock_batch
-from tests.support.trainers import arguments
+from tests.support.trainers import arguments, logged
 
 
 def losses(trainer):
     trainer.train()
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return logged(trainer)
 
 
 def assistant_labels(batch, tokenizer):

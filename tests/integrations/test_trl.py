@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from PIL import Image, ImageOps
 from safetensors.torch import load_file
 
 from gpucache import CachedDataset, OptionError
 from tests.support import models
-from tests.support.data import ROOT, build, chat_rows, torchrun
-from tests.support.stock import conversations
-from tests.support.trainers import logged
+from tests.support.data import ROOT, build, chat_rows, text_rows, torchrun
+from tests.support.stock import conversations, upright_pictures
+from tests.support.trainers import arguments, logged
 
 trl = pytest.importorskip("trl")
 
@@ -37,18 +36,7 @@ MARKED = (
 
 
 def config(out, **options):
-    usual = {
-        "per_device_train_batch_size": 2,
-        "learning_rate": 1e-3,
-        "logging_steps": 1,
-        "save_strategy": "no",
-    }
-    quiet = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
-    return trl.SFTConfig(str(out), **{**usual, **quiet, "num_train_epochs": 1, **options})
-
-
-def text_rows(folder, count):
-    return [{"messages": row["messages"]} for row in chat_rows(folder, count)]
+    return arguments(out, trl.SFTConfig, **{"bf16": False, "num_train_epochs": 1, **options})
 
 
 @pytest.mark.parametrize("with_images", [False, True])
@@ -58,9 +46,7 @@ def test_every_steps_loss_equals_trls_own(tmp_path, with_images, accumulation, l
         processor = models.processor("qwen2")
         rows = conversations(tmp_path, 9, seed=0, sizes=[(56, 84), (112, 56)] * 30)
         rows = [row for row in rows if row["images"]]
-        opened = [
-            [ImageOps.exif_transpose(Image.open(tmp_path / name)) for name in row["images"]] for row in rows
-        ]
+        opened = upright_pictures(rows, tmp_path)
         theirs = datasets.Dataset.from_list([{"number": number, "images": 0} for number in range(len(rows))])
         theirs.set_transform(
             lambda batch: {

@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.data import build, save_picture
 from tests.support.resuming import ranks
 from tests.support.stock import RECIPES, SIZES, assert_same_batch, conversations, stock_prompts
-from tests.support.templates import CONVERSATIONS, ORIGINALS, TOOLS, source, tokenizer_for
+from tests.support.templates import CONVERSATIONS, ORIGINALS, TOOLS, source, stock_call, tokenizer_for
 
 
 @pytest.mark.parametrize("family", [*RECIPES, "mistral3", "onevision"])
@@ -35,17 +35,11 @@ def test_every_real_template_gives_its_own_generation_prompt(tmp_path, name):
     tokenizer, rows, expected = tokenizer_for(source(name)), [], []
     for kind, messages in CONVERSATIONS.items():
         options = {"tools": TOOLS} if "tool" in kind else {}
-        as_parts = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        for form in (messages, as_parts):
-            try:
-                whole = tokenizer.apply_chat_template(form, tokenize=False, **options)
-                prompt = tokenizer.apply_chat_template(form[:-1], add_generation_prompt=True, **options)
-            except Exception:
-                continue
-            if messages[-1]["content"] in whole:
-                rows.append({"messages": messages, **options})
-                expected.append(prompt["input_ids"])
-                break
+        if stock := stock_call(tokenizer, messages, **options):
+            form, _ = stock
+            prompt = tokenizer.apply_chat_template(form[:-1], add_generation_prompt=True, **options)
+            rows.append({"messages": messages, **options})
+            expected.append(prompt["input_ids"])
     dataset = CachedDataset(build(tmp_path, rows, model=tokenizer, max_rejected=0), prompts_only=True)
     assert len(rows) >= 3
     assert [item["input_ids"].tolist() for item in dataset] == expected

@@ -7,14 +7,8 @@ import transformers
 from gpucache import CachedDataset, GpuCachedLoader, ModelError, OptionError, StaleCacheError
 from tests.support import models
 from tests.support.data import build, rejections, save_picture
+from tests.support.rows import chat
 from tests.support.stock import conversations, expected_text, stock_batch, supervised_text
-
-
-def chat(*texts, **fields):
-    return {
-        "messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)],
-        **fields,
-    }
 
 
 @pytest.fixture(params=["local", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.hub)])

@@ -89,6 +89,10 @@ def chat_rows(folder, count, seed=0):
     return rows
 
 
+def text_rows(folder, count):
+    return [{"messages": row["messages"]} for row in chat_rows(folder, count)]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return path

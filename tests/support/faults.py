@@ -56,6 +56,11 @@ def count_parts(cache):
     return len(list(cache.glob("part-*")))
 
 
+def assert_holds_only_its_own(cache, besides=()):
+    own = {file.name for file in read_manifest(cache).files()} | {"manifest.json", "rejected.jsonl"}
+    assert {name for name in os.listdir(cache) if name[0] != "."} == {*own, *besides}
+
+
 def kill_and_resume(data, folder, kills, seed):
     """Checks each resumed cache against a clean one, and returns how many kills fell in mid-build.
 
@@ -80,8 +85,7 @@ def kill_and_resume(data, folder, kills, seed):
             in_mid_build += 1
         finish(start_build(data, out))
         assert contents(out) == expected
-        ours = {file.name for file in read_manifest(out).files()} | {"manifest.json", "rejected.jsonl"}
-        assert {name for name in os.listdir(out) if name[0] != "."} == ours
+        assert_holds_only_its_own(out)
     return in_mid_build
 
 
@@ -107,8 +111,7 @@ def kill_rebuilds(data, folder, kills, seed):
         in_mid_build += contents(out) == before
         finish(start_build(edited, out, "--overwrite"))
         assert contents(out) == after
-        ours = {file.name for file in read_manifest(out).files()} | {"manifest.json", "rejected.jsonl"}
-        assert {name for name in os.listdir(out) if name[0] != "."} == ours
+        assert_holds_only_its_own(out)
     assert not list(damaged_files(first, read_manifest(first), int))
     return in_mid_build
 

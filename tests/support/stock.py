@@ -44,10 +44,12 @@ def preference_pairs(folder, count, seed, sizes):
     return pairs
 
 
+def upright_pictures(rows, folder):
+    return [[ImageOps.exif_transpose(Image.open(folder / name)) for name in row["images"]] for row in rows]
+
+
 def stock_batch(processor, rows, folder, multiple=8):
-    pictures = [
-        [ImageOps.exif_transpose(Image.open(folder / name)) for name in row["images"]] for row in rows
-    ]
+    pictures = upright_pictures(rows, folder)
     return processor(
         text=[processor.apply_chat_template(row["messages"]) for row in rows],
         images=pictures if any(pictures) else None,
@@ -59,9 +61,7 @@ def stock_batch(processor, rows, folder, multiple=8):
 
 
 def stock_prompts(processor, rows, folder):
-    pictures = [
-        [ImageOps.exif_transpose(Image.open(folder / name)) for name in row["images"]] for row in rows
-    ]
+    pictures = upright_pictures(rows, folder)
     texts = [processor.apply_chat_template(row["messages"][:-1], add_generation_prompt=True) for row in rows]
     images = pictures if any(pictures) else None
     return processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt")
