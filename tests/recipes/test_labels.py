@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gpucache import CachedDataset, DataError, GpuCachedLoader
+from gpucache.recipes.chat.renderer import Renderer
 from tests.support import models
 from tests.support.data import build, rejections, save_picture
 from tests.support.own_recipes import Plain
@@ -96,11 +97,9 @@ def test_a_system_turn_may_change_the_generation_prompt_and_be_moved(tmp_path):
 
 def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(tmp_path, monkeypatch):
     tokenizer = tokenizer_for(KINDS["only the last turn thinks"][0].replace("m.content", "m.content | trim"))
-    calls, render = [], type(tokenizer).apply_chat_template
+    calls, render = [], Renderer.render
     monkeypatch.setattr(
-        type(tokenizer),
-        "apply_chat_template",
-        lambda *given, **named: calls.append(1) or render(*given, **named),
+        Renderer, "render", lambda *given, **named: calls.append(1) or render(*given, **named)
     )
     counts = []
     for exchanges in (2, 300):
