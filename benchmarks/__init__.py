@@ -1,1 +1,1 @@
-"""Comparisons with peers and scale runs, for maintainers. docs/performance.md has the results."""
+"""Comparisons with peers and scale runs, for maintainers. The README beside it has the method."""

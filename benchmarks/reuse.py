@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.cpu_time import MODEL, cpu_seconds
 from benchmarks.data import photo_set
-from benchmarks.harness import interleave, isolated, print_rates, print_table, run_parts, seconds
+from benchmarks.harness import interleave, print_rates, print_table, run_parts, seconds
 from gpucache import CachedDataset, build_cache
 from gpucache.loading.reading import Reader
 from gpucache.recipes.processors import load_processor
@@ -60,7 +60,7 @@ def open_files(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         cache = build_cache(rows, out=folder, model="bytes", recipe="chat", quiet=True)
         trials = {
-            name: functools.partial(isolated, functools.partial(read_rate, cache, most_files))
+            name: functools.partial(read_rate, cache, most_files)
             for name, most_files in (("no limit", None), ("ulimit -n 1024", 1024))
         }
         print_rates("Reading", interleave(trials, options.rounds), unit="samples/s")
