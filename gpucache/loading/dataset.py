@@ -108,7 +108,7 @@ class CachedDataset:
         return row
 
     def filter(self, function: Callable[[dict[Any, Any]], object]) -> "CachedDataset":
-        """The samples for whose `row` it is true. It is called now, once for each."""
+        """The samples for whose `row` it is true. It is called now, for each sample's rows."""
         return dataset_of(by_row(self.source, function))
 
     def select(self, sample_ids: Iterable[int]) -> "CachedDataset":

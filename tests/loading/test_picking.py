@@ -59,12 +59,33 @@ def test_a_column_that_a_row_lacks_is_named_with_the_row(cache):
         CachedDataset(cache).filter(lambda row: row["scor"])
 
 
-def test_blocks_go_by_the_row_of_their_first_token(tmp_path):
+@pytest.mark.filterwarnings("error:The filter")
+def test_a_filter_keeps_the_blocks_of_its_documents(tmp_path):
     rows = [{"text": letter * 15, "letter": letter} for letter in "abab"]
     blocks = CachedDataset(build(tmp_path, rows), max_length=8).filter(lambda row: row["letter"] == "b")
     assert [chr(item["input_ids"][1]) for item in blocks] == ["b"] * 4
     with pytest.raises(OptionError, match="other blocks"):
         with_max_length(blocks, 4)
+
+
+@pytest.mark.parametrize("split", [{}, {"split": "train", "val_fraction": 0.3}], ids=["whole", "split"])
+def test_no_block_holds_text_that_the_filter_drops_and_the_loss_is_told(tmp_path, split):
+    rng = random.Random(0)
+    letters = rng.choices("kkkd", k=80)
+    rows = [
+        {"text": letter * rng.randint(2, 25) + str(n), "letter": letter} for n, letter in enumerate(letters)
+    ]
+    whole = CachedDataset(build(tmp_path, rows), max_length=16, **split)
+    letters_in, letter = {}, None
+    for item in whole:  # a number and an end token belong to the letter before them
+        found = letters_in[item["sample_id"]] = set()
+        for token in item["input_ids"].tolist():
+            letter = chr(token) if token in (*b"kd",) else letter
+            found.add(letter)
+    mixed = sum(len(found) == 2 for found in letters_in.values())
+    with pytest.warns(UserWarning, match=f"The filter drops {mixed} blocks .* Build a cache"):
+        kept = whole.filter(lambda row: row["letter"] == "k")
+    assert ids(kept) == [sample_id for sample_id, found in letters_in.items() if found == {"k"}]
 
 
 @pytest.mark.filterwarnings("ignore:.*left out")

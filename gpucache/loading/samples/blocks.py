@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpucache._numbers import Bytes, Ints
-from gpucache.loading.samples.cached import CachedSamples
-from gpucache.loading.samples.protocol import Change, Read, Sample, SampleSource
+from gpucache.loading.samples.cached import CachedSamples, row_of
+from gpucache.loading.samples.protocol import Change, Read, Row, Sample, SampleSource
 from gpucache.loading.samples.token_streams import BySide, InInputOrder, Pieces, TokenStream
 from gpucache.plan.split import bar_for, scores
 from gpucache.recipes.tasks.cut import Cut, Sizes
@@ -63,6 +63,13 @@ class Blocks(CachedSamples):
         pieces = self.stream.pieces(self.cache.index, *self._ranges(sample_ids))
         self.cache.records.read_ahead(self.cache.index.samples.take(pieces.numbers))
         return functools.partial(self._read_blocks, sample_ids, pieces)
+
+    def all_rows(self, sample_ids: Ints) -> list[list[Row]]:
+        starts, ends = self._ranges(sample_ids)
+        pieces = self.stream.pieces(self.cache.index, starts, ends)
+        rows = list(map(row_of, super()._records(pieces.numbers)))
+        firsts, lasts = pieces.holding(starts).tolist(), pieces.holding(ends - 1).tolist()
+        return [rows[first : last + 1] for first, last in zip(firsts, lasts, strict=True)]
 
     def _splits_by_content(self) -> bool:
         return False

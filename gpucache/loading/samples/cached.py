@@ -95,11 +95,7 @@ class CachedSamples(SampleSource):
         return record_text(self._records(np.array([sample_id]))[0])
 
     def rows(self, sample_ids: Ints) -> list[Row]:
-        rows = []
-        for record in self._records(sample_ids):
-            origin = record_text(record)
-            rows.append({**record_columns(record), "__source__": origin.source, "__row__": origin.row})
-        return rows
+        return list(map(row_of, self._records(sample_ids)))
 
     def _splits_by_content(self) -> bool:
         return self.cache.manifest.split == "content"
@@ -139,6 +135,11 @@ class CachedSamples(SampleSource):
             tokens._replace(prompt=record_text(record).prompt)
             for tokens, record in zip(stored, records, strict=True)
         ]
+
+
+def row_of(record: Bytes) -> Row:
+    origin = record_text(record)
+    return {**record_columns(record), "__source__": origin.source, "__row__": origin.row}
 
 
 def tokens_of(view: IndexView, all_ids: Iterable[TokenIds]) -> list[Tokens]:

@@ -1,6 +1,7 @@
 """The samples that a user has picked from a dataset."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -70,13 +71,28 @@ class Picked(SubsetOf):
 
 
 def by_row(source: SampleSource, keeps: Callable[[Row], object]) -> Picked:
+    """A block of several documents stays only if all of them do, so that no dropped text is learned."""
+    partly_kept = 0
+
     def are_kept(sample_ids: Ints) -> Flags:
-        flags: list[bool] = []
-        for start in range(0, len(sample_ids), _ROWS_AT_ONCE):
-            flags += [_is_kept(row, keeps) for row in source.rows(sample_ids[start : start + _ROWS_AT_ONCE])]
+        nonlocal partly_kept
+        flags = []
+        for some in scan(len(sample_ids), _ROWS_AT_ONCE):
+            for rows in source.all_rows(sample_ids[some]):
+                verdicts = {_is_kept(row, keeps) for row in rows}
+                flags.append(all(verdicts))
+                partly_kept += len(verdicts) > 1
         return np.array(flags, bool)
 
-    return _where(source, are_kept)
+    picked = _where(source, are_kept)
+    if partly_kept:
+        warnings.warn(
+            f"The filter drops {partly_kept:,} blocks of {source.about.name} in which documents that it "
+            f"keeps lie beside others, and leaves {len(picked):,}. Build a cache of only the wanted rows "
+            "to lose none.",
+            stacklevel=3,
+        )
+    return picked
 
 
 def by_id(source: SampleSource, sample_ids: Ints) -> Picked:

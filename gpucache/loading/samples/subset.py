@@ -39,3 +39,6 @@ class SubsetOf(SampleSource):
 
     def rows(self, sample_ids: Ints) -> list[Row]:
         return self.whole.rows(sample_ids)
+
+    def all_rows(self, sample_ids: Ints) -> list[list[Row]]:
+        return self.whole.all_rows(sample_ids)
