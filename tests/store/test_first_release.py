@@ -229,6 +229,16 @@ def test_a_cache_serves_as_a_source_without_its_files(release, kind):
     assert contents(cache, **limits) == contents(expected, **limits)
 
 
+def test_a_source_that_may_have_been_misread_is_warned_of(release, capsys):
+    release("misread")
+    for source, out, is_warned in (
+        ("exempt", "second", True),
+        (build_misread("exempt", out="new"), "third", False),
+    ):
+        build_cache(source, out=out, model="bytes", recipe="chat", workers=1)
+        assert ("is of format 1" in capsys.readouterr().out) == is_warned
+
+
 def test_a_cache_of_shrunk_images_serves_as_a_source_for_the_same_sizes(release):
     release("caches")
     for path in (*Path().glob("*.jpg"), *Path().glob("*.jsonl")):

@@ -59,6 +59,11 @@ class CacheSource(Source):
         stamp = " ".join([manifest.identity, *(shard.checksum for shard in manifest.record_shards)])
         super().__init__(name, str(folder), options, size=manifest.samples, stamp=stamp)
         self._origins: dict[str, Source] = {}
+        if manifest.format_version == 1:
+            self.remarks.append(
+                f"Warning: {name} is of format 1, whose release misread some kinds of row (see "
+                "docs/labels.md), and they stay so here. If it has any, build from their files instead."
+            )
 
     def read(self) -> Iterator[ReadRow]:
         """Each example under the name and the number of the row that it first came from."""
