@@ -102,8 +102,9 @@ def test_a_side_that_is_shorter_than_a_block_is_one_short_block(tmp_path, fracti
         assert sorted(sides) == [[[*b"aa", END] * 2], [[*b"bb", END]]]
 
 
-def test_a_single_document_is_split_by_its_blocks(tmp_path):
-    cache = build(tmp_path, [{"text": "x" * 20_000}])
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_single_document_is_split_by_its_blocks(tmp_path, copies):
+    cache = build(tmp_path, [{"text": "x" * (20_000 // copies)}] * copies)
     train, val = (side_of(cache, split, max_length=100, val_fraction=0.1) for split in SIDES)
     assert (len(train), len(val)) == (180, 20)
 
