@@ -187,7 +187,7 @@ def test_a_raw_cache_can_be_fitted_and_a_fitted_one_serves_only_the_same_sizes(t
     assert contents(fitted) == contents(tmp_path / "expected fit")
     assert contents(build(tmp_path, fitted, out="again", store="fit", max_pixels=4000)) == contents(fitted)
     for options in ({"store": "fit", "max_pixels": 9000}, {"max_pixels": 4000}):
-        with pytest.raises(DataError, match="its images were made for another store, model or max_pixels"):
+        with pytest.raises(DataError, match="fitted has them for bytes --store fit --max-pixels 4000"):
             build(tmp_path, fitted, out="refused", **options)
 
 
@@ -231,5 +231,5 @@ def test_pixels_come_from_a_raw_cache_and_serve_only_their_like(tmp_path, source
     assert contents(build(tmp_path, pixels, out="again", **options)) == contents(pixels)
     fitted = tmp_path / "expected fit"
     for cache, store in ((pixels, "raw"), (pixels, "fit"), (fitted, "pixels")):
-        with pytest.raises(DataError, match="pass the source's --store"):
+        with pytest.raises(DataError, match="made for another store, model or max_pixels"):
             build(tmp_path, cache, out=f"other {store}", store=store, max_pixels=4000)

@@ -61,6 +61,7 @@ class Catalogue:
     path: Path
     shards: list[ImageShard]  # in the folder that is being built, and found whole
     filter: str | None  # that shrank any image in it
+    shrunk_sources: list[str]  # for messages: each source whose images were shrunk, and for what
 
     @contextlib.contextmanager
     def opened(self) -> Iterator["Lookup"]:

@@ -132,10 +132,11 @@ class ImageWriter:
             return self._usable(lookup.find(file_key(file.location, file.size, file.version)))
         known = self._usable(lookup.find(content_key(file.cached_hash)))
         if known is None:
+            sources = self._catalogue.shrunk_sources if self._catalogue else []
             raise DataError(
-                "The source cache was built with --store fit or pixels, and its images were made for another "
-                f"store, model or max_pixels than those of {self._job.model}. Build from the original files, "
-                "or from a cache with --store raw. For a model of the same sizes, pass the source's --store."
+                "The source cache's images were made for another store, model or max_pixels: "
+                f"{'; '.join(sources)}. For a model of the same sizes, pass those options too. Otherwise "
+                "build from the original files, or from a cache with --store raw."
             )
         return known
 

@@ -37,7 +37,14 @@ def catalogue_of(
         cache.manifest.settings.get("filter") for cache in caches if cache.manifest.policies["store"] != "raw"
     }
     path = write_listings(job.out, (listing for cache in caches for listing in cache.listings(shards)))
-    return Catalogue(path, list(shards), filter=filters.pop() if len(filters) == 1 else None)
+    return Catalogue(
+        path,
+        list(shards),
+        filter=filters.pop() if len(filters) == 1 else None,
+        shrunk_sources=[
+            _shrunk_for(folder, manifest) for folder, manifest in read if manifest.policies["store"] != "raw"
+        ],
+    )
 
 
 class _OldCache:
@@ -75,6 +82,12 @@ class _OldCache:
                 keys.append(file_key(stamp.locations[0], stamp.size, stamp.version))
             shard = shards.setdefault(images.shards[shard_number], len(shards))
             yield Listing(keys, shard, images.entries[place].tobytes(), stamp.hash, notes.get(place, ()))
+
+
+def _shrunk_for(folder: Path, manifest: Manifest) -> str:
+    max_pixels = manifest.policies["processor_options"].get("max_pixels")
+    budget = f" --max-pixels {max_pixels}" if max_pixels else ""
+    return f"{folder} has them for {manifest.model} --store {manifest.policies['store']}{budget}"
 
 
 def _other_policies(job: Job, manifest: Manifest) -> list[str]:
