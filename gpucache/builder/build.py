@@ -141,6 +141,10 @@ def build_cache(
     if max_pixels is not None:
         overrides["max_pixels"] = int(max_pixels)
     folder = Path(out).expanduser().absolute()
+    if not overwrite and any(cache.folder.resolve() == folder.resolve() for cache in inputs.caches):
+        raise OptionError(
+            f"{out} is both a source and the result. Give another --out, or --overwrite to replace it."
+        )
     as_built = None if overwrite else _recipe_of_cache_in(folder)
     config: Mapping[str, Any] = {}
     if isinstance(recipe, Recipe):

@@ -238,9 +238,7 @@ class _RowReader:
         if suspects:
             evidence.require_no_lost_options(suspects, self._layout, turns)
         if len(images) > self._options.max_images:
-            raise RowError(
-                "too many images", f"{len(images)} is over {self._options.max_images}; raise --max-images"
-            )
+            raise self._options.too_many_images(len(images))
         variables = read_variables(self._field("tools"), self._field("chat_template_kwargs"))
         placed = place_images(turns, len(images))
         if question is None:

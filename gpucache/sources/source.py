@@ -70,6 +70,9 @@ class ReadOptions:
     def row_too_long(self) -> RowError:
         return RowError("row too long", f"it is over {self.max_row_bytes:,} bytes; raise --max-row-bytes")
 
+    def too_many_images(self, count: int) -> RowError:
+        return RowError("too many images", f"{count} is over {self.max_images}; raise --max-images")
+
 
 def has_more_bytes(text: str, most: int) -> bool:
     """In UTF-8, where a character has at most four."""

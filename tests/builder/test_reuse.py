@@ -219,6 +219,20 @@ def test_files_may_follow_a_cache_and_options_that_cannot_apply_are_refused(tmp_
             build(tmp_path, data, out="refused", **options)
 
 
+def test_a_cache_replaces_itself_only_when_told_to(tmp_path, source):
+    with pytest.raises(OptionError, match=r"both a source and the result.*--overwrite"):
+        build(tmp_path, source, max_pixels=4000)
+    cache = build(tmp_path, source, max_pixels=4000, overwrite=True)
+    assert contents(cache) == contents(tmp_path / "expected raw")
+
+
+def test_the_limit_on_images_holds_for_a_caches_rows(tmp_path, source):
+    cache = build(tmp_path, source, out="other", max_images=1, max_rejected=1)
+    assert [(each["row"], each["reason"]) for each in rejections(cache)] == [
+        (row, "too many images: 2 is over 1; raise --max-images") for row in range(1, 7)
+    ]
+
+
 def test_a_document_that_was_stored_in_pieces_is_whole_again(tmp_path):
     cache = build(tmp_path, [{"text": "猫 and dog. " * 3000}, {"text": "short"}])
     assert contents(build(tmp_path, cache, out="again"), max_length=64) == contents(cache, max_length=64)

@@ -72,10 +72,12 @@ class CacheSource(Source):
             yield self._as_from_any_source(row)
 
     def _as_from_any_source(self, row: ReadRow) -> ReadRow:
+        assert isinstance(row.example, Example)
+        if len(row.example.images) > self.options.max_images:
+            return row._replace(example=self.options.too_many_images(len(row.example.images)))
         manifest = self.cache.manifest
         if describe_name(manifest.recipe)[0] != "llamafactory":
             return row
-        assert isinstance(row.example, Example)
         stage = manifest.policies["processor_options"]["stage"]
         return row._replace(example=from_factory(row.example, stage, self.notes))
 
