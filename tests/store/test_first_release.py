@@ -16,7 +16,7 @@ from gpucache._versions import transformers_version
 from gpucache.builder.workers import worker
 from gpucache.cli import main
 from tests.support import models
-from tests.support.data import contents
+from tests.support.data import contents, only_cache
 from tests.support.release import (
     FACTORY_COMMAND,
     FACTORY_KINDS,
@@ -255,7 +255,7 @@ def test_a_llamafactory_cache_serves_as_a_source_without_its_files(release, kind
     expected = build_cache(data, out="from files", **options)
     for path in (*Path().glob("*.jpg"), *Path().glob("*.jsonl")):
         path.unlink()
-    (old,) = Path("caches").glob("*/")
+    old = only_cache("caches")
     cache = build_cache(old, out="from the cache", **options)
     assert manifest_of(cache)["recipe"].startswith(recipe)
     limits = {"max_length": 16} if kind == "text" else {}
@@ -284,7 +284,7 @@ def test_a_llamafactory_cache_gives_the_recorded_batches(release, kind):
     if transformers_version() < (5, 3):
         pytest.skip("its model was saved by a newer transformers")
     recorded = release("llamafactory", kind)[kind]
-    (cache,) = Path("caches").glob("*/")
+    cache = only_cache("caches")
     for options, run in zip(factory_loaders(kind), recorded["runs"], strict=True):
         assert_same_run(run_loader(cache, **options), run)
 
@@ -295,7 +295,7 @@ def test_llamafactory_finds_its_cache_again_and_extends_it(release, kind, rows_b
     family, dataset, _ = FACTORY_KINDS[kind]
     recorded = release("llamafactory", kind)[kind]
     (models.text_model() if family == "text" else models.model(family)).save_pretrained("model")
-    (cache,) = Path("caches").glob("*/")
+    cache = only_cache("caches")
     before = manifest_of(cache)
     # The cache's name follows from the dataset's folder, among other things.
     digest = datasets.digest
@@ -314,4 +314,4 @@ def test_llamafactory_finds_its_cache_again_and_extends_it(release, kind, rows_b
     assert main(command) == 0
     assert rows_built == [3]
     assert manifest_of(cache)["samples"] == before["samples"] + 3
-    assert list(Path("caches").glob("*/")) == [cache]
+    assert only_cache("caches") == cache

@@ -105,6 +105,12 @@ def build(folder, data, out="cache", **options):
     return build_cache(data, out=folder / out, **{"model": "bytes", "workers": 1, "quiet": True, **options})
 
 
+def only_cache(root):
+    """Before Python 3.11, `glob("*/")` gives files too."""
+    (cache,) = (path for path in Path(root).iterdir() if path.is_dir())
+    return cache
+
+
 def contents(cache, **options):
     """Every sample's IDs, labels and image bytes."""
     return [

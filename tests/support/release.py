@@ -20,7 +20,7 @@ import torch
 
 from gpucache import GpuCachedLoader, build_cache
 from tests.support import models
-from tests.support.data import chat_rows, encoded, picture, write_jsonl
+from tests.support.data import chat_rows, encoded, only_cache, picture, write_jsonl
 from tests.support.own_recipes import Elaborate, Plain
 
 BUILT_ROWS = 12  # the rest are for extending a cache
@@ -236,7 +236,7 @@ def record_llamafactory():
                 del listing["chat"]["columns"]["images"]
                 Path("dataset_info.json").write_text(json.dumps(listing))
             assert main(FACTORY_COMMAND) == 0
-            (cache,) = Path("caches").glob("*/")
+            cache = only_cache("caches")
             runs = [run_loader(cache, **options) for options in factory_loaders(name)]
             recorded[name] = {"folder": os.getcwd(), "runs": runs}
             shutil.rmtree("out")

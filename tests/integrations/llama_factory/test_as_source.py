@@ -8,7 +8,7 @@ import torch
 from gpucache import CachedDataset, GpuCachedLoader
 from gpucache.cli import main
 from tests.support import models
-from tests.support.data import build, contents
+from tests.support.data import build, contents, only_cache
 from tests.support.factory import DATASETS, TAGS, chats, pairs, write_run
 
 pytest.importorskip("llamafactory")
@@ -27,7 +27,7 @@ def relist(folder, name, **changes):
 
 def assert_same_as_files(folder, config, data, loading=None, **options):
     assert main(["llamafactory", "train", str(config)]) == 0
-    (cache,) = (folder / "caches").glob("*/")
+    cache = only_cache(folder / "caches")
     options = {"exif": "ignore", **options}
     expected = contents(build(folder, data, out="from files", **options), **(loading or {}))
     for path in (*folder.glob("*.jpg"), *folder.glob("*.jsonl")):
@@ -52,7 +52,7 @@ def test_tools_their_calls_and_a_system_prompt(tmp_path):
 def test_pairs(tmp_path):
     config = write_run(tmp_path, "qwen2", "pairs", pairs(tmp_path, 4), stage="dpo", max_steps=1)
     assert main(["llamafactory", "train", str(config)]) == 0
-    (cache,) = (tmp_path / "caches").glob("*/")
+    cache = only_cache(tmp_path / "caches")
     ours, expected = (
         next(iter(GpuCachedLoader(build(tmp_path, data, out=out, exif="ignore"), batch_size=4, device="cpu")))
         for out, data in (("from the cache", cache), ("from files", tmp_path / "pairs.jsonl"))
@@ -68,7 +68,7 @@ def test_questions(tmp_path):
     config = write_run(tmp_path, "qwen2", "questions", rows, eval_dataset="questions", **settings)
     config.write_text(config.read_text().replace("\ndataset: questions", ""))
     assert main(["llamafactory", "train", str(config)]) == 0
-    (cache,) = (tmp_path / "caches").glob("*/")
+    cache = only_cache(tmp_path / "caches")
     ours, expected = (
         [item["input_ids"].tolist() for item in CachedDataset(built, prompts_only=True)]
         for built in (

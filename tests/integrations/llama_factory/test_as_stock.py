@@ -12,7 +12,7 @@ from PIL import Image
 
 from gpucache.cli import main
 from tests.support import models
-from tests.support.data import ROOT, levels, sentence, torchrun
+from tests.support.data import ROOT, levels, only_cache, sentence, torchrun
 from tests.support.factory import chats, pairs, write_run
 
 pytest.importorskip("llamafactory")
@@ -131,9 +131,7 @@ def test_grids_and_pixels_equal_its_own_at_every_size(tmp_path, backend):
     rows = chats(tmp_path, 6, [(1000, 1300), (20, 25), (333, 500)])[1:]
     assert main(["llamafactory", "train", str(write_run(tmp_path, "qwen2", "chat", rows, max_steps=1))]) == 0
     processor = models.processor("qwen2")
-    loader = GpuCachedLoader(
-        next((tmp_path / "caches").glob("*/")), batch_size=1, shuffle=False, backend=backend
-    )
+    loader = GpuCachedLoader(only_cache(tmp_path / "caches"), batch_size=1, shuffle=False, backend=backend)
     for row, batch in zip(rows, loader, strict=True):
         theirs = its_inputs([str(tmp_path / name) for name in row["images"]], [], [], processor)
         assert (

@@ -11,7 +11,7 @@ import yaml
 
 from gpucache import CachedDataset
 from gpucache.cli import main
-from tests.support.data import ROOT, python, torchrun, write_jsonl
+from tests.support.data import ROOT, only_cache, python, torchrun, write_jsonl
 from tests.support.factory import chats, pairs, write_run
 
 pytest.importorskip("llamafactory")
@@ -67,7 +67,7 @@ def test_a_mixture_is_split_before_anything_repeats(tmp_path, steps):
     listed["chat"]["num_samples"] = 40
     (tmp_path / "dataset_info.json").write_text(json.dumps(listed))
     assert main(["llamafactory", "train", str(config)]) == 0
-    (cache,) = (tmp_path / "caches").glob("*/")
+    cache = only_cache(tmp_path / "caches")
     for_training = CachedDataset(cache, split="train", val_fraction=0.3, split_seed=42)
     assert (
         len(steps)
@@ -123,7 +123,7 @@ def test_two_ranks_pack_split_and_evaluate(tmp_path, launch):
         torchrun("-m", "gpucache", "llamafactory", "train", *flags)
     assert np.isfinite(json.loads((tmp_path / "out/eval_results.json").read_text())["eval_loss"])
     assert (tmp_path / "out/adapter_model.safetensors").exists()
-    (cache,) = (tmp_path / "caches").glob("*/")
+    cache = only_cache(tmp_path / "caches")
     held_out = CachedDataset(cache, split="val", val_fraction=3 / 20, split_seed=42)
     results = json.loads((tmp_path / "out/eval_results.json").read_text())
     evaluated = results["eval_samples_per_second"] * results["eval_runtime"]
@@ -187,7 +187,7 @@ def test_the_example_config_trains(tmp_path, monkeypatch, steps, from_hub):
     from_hub(transformers.AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
     monkeypatch.chdir(ROOT / "examples/llamafactory")
     assert main(["llamafactory", "train", "sft.yaml", f"output_dir={tmp_path}/out"]) == 0
-    (cache,) = (tmp_path / "caches").glob("*/")
+    cache = only_cache(tmp_path / "caches")
     for_training = CachedDataset(cache, split="train", val_fraction=0.25, split_seed=42)
     assert len(CachedDataset(cache)) == 8
     assert sum(len(inputs["input_ids"]) for inputs, _ in steps) == len(for_training) < 8
