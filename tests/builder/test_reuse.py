@@ -244,6 +244,8 @@ def test_pixels_come_from_a_raw_cache_and_serve_only_their_like(tmp_path, source
     assert contents(pixels) == contents(tmp_path / "expected pixels")
     assert contents(build(tmp_path, pixels, out="again", **options)) == contents(pixels)
     fitted = tmp_path / "expected fit"
-    for cache, store in ((pixels, "raw"), (pixels, "fit"), (fitted, "pixels")):
-        with pytest.raises(DataError, match="made for another store, model or max_pixels"):
-            build(tmp_path, cache, out=f"other {store}", store=store, max_pixels=4000)
+    caches = {"pixels": pixels, "fit": fitted}
+    for own_store, store in (("pixels", "raw"), ("pixels", "fit"), ("fit", "pixels")):
+        remedy = f"made for another store, model or max_pixels.*--store {own_store} .*pass those options too"
+        with pytest.raises(DataError, match=remedy):
+            build(tmp_path, caches[own_store], out=f"other {store}", store=store, max_pixels=4000)
