@@ -104,8 +104,8 @@ class CachedDataset:
         """The columns that the cache keeps of a sample's source row, with `__source__` and `__row__`."""
         if not 0 <= operator.index(sample_id) < self.source.id_count:
             raise IndexError(f"{self.source.about.name} has no sample with the ID {sample_id}")
-        (row,) = self.source.rows(np.array([operator.index(sample_id)]))
-        return row
+        (rows,) = self.source.rows(np.array([operator.index(sample_id)]))
+        return rows[0]  # a block of text has several
 
     def filter(self, function: Callable[[dict[Any, Any]], object]) -> "CachedDataset":
         """The samples for whose `row` it is true. It is called now, for each sample's rows."""

@@ -88,6 +88,16 @@ def test_no_block_holds_text_that_the_filter_drops_and_the_loss_is_told(tmp_path
     assert ids(kept) == [sample_id for sample_id, found in letters_in.items() if found == {"k"}]
 
 
+def test_a_filter_sees_every_document_of_joined_datasets(tmp_path):
+    rows = [{"text": letter * 3, "letter": letter} for letter in "kdkk"]  # two to a block
+    part = CachedDataset(build(tmp_path, rows), max_length=8)
+    joined = GpuCachedLoader(torch.utils.data.ConcatDataset([part, part]), batch_size=1).dataset
+    with pytest.warns(UserWarning, match="The filter drops 2 blocks"):
+        kept = joined.filter(lambda row: row["letter"] == "k")
+    assert ids(kept) == [1, 3]
+    assert [joined.row(sample_id)["__row__"] for sample_id in range(4)] == [1, 3, 1, 3]
+
+
 @pytest.mark.filterwarnings("ignore:.*left out")
 def test_a_trainers_limit_applies_to_what_was_picked(cache):
     limited = with_max_length(CachedDataset(cache).select(range(0, 60, 2)), 40)

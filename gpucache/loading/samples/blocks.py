@@ -64,7 +64,7 @@ class Blocks(CachedSamples):
         self.cache.records.read_ahead(self.cache.index.samples.take(pieces.numbers))
         return functools.partial(self._read_blocks, sample_ids, pieces)
 
-    def all_rows(self, sample_ids: Ints) -> list[list[Row]]:
+    def rows(self, sample_ids: Ints) -> list[list[Row]]:
         starts, ends = self._ranges(sample_ids)
         pieces = self.stream.pieces(self.cache.index, starts, ends)
         rows = list(map(row_of, super()._records(pieces.numbers)))

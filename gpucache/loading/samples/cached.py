@@ -94,8 +94,8 @@ class CachedSamples(SampleSource):
         """Which row of which source it came from."""
         return record_text(self._records(np.array([sample_id]))[0])
 
-    def rows(self, sample_ids: Ints) -> list[Row]:
-        return list(map(row_of, self._records(sample_ids)))
+    def rows(self, sample_ids: Ints) -> list[list[Row]]:
+        return [[row_of(record)] for record in self._records(sample_ids)]
 
     def _splits_by_content(self) -> bool:
         return self.cache.manifest.split == "content"

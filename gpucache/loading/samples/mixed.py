@@ -113,7 +113,7 @@ class Mixed(SampleSource):
         reads, back = self._ask(sample_ids, locate_in)
         return lambda: _reordered([read() for read in reads], back)
 
-    def rows(self, sample_ids: Ints) -> list[Row]:
+    def rows(self, sample_ids: Ints) -> list[list[Row]]:
         return _reordered(*self._ask(sample_ids, lambda number, ids: self.parts[number].rows(ids)))
 
     @functools.cached_property

@@ -78,7 +78,7 @@ def by_row(source: SampleSource, keeps: Callable[[Row], object]) -> Picked:
         nonlocal partly_kept
         flags = []
         for some in scan(len(sample_ids), _ROWS_AT_ONCE):
-            for rows in source.all_rows(sample_ids[some]):
+            for rows in source.rows(sample_ids[some]):
                 verdicts = {_is_kept(row, keeps) for row in rows}
                 flags.append(all(verdicts))
                 partly_kept += len(verdicts) > 1

@@ -61,7 +61,7 @@ class SampleSource(Population, Protocol):
     2. `largest_usual_pixels`, once for each decoder.
     3. `draw` and `costs`, by the plan, for each window of an epoch.
     4. `locate`, a few steps ahead, and later the `Read` that it has returned.
-    5. `rows` and `all_rows`, whenever the user asks.
+    5. `rows`, whenever the user asks.
     """
 
     @property
@@ -102,12 +102,8 @@ class SampleSource(Population, Protocol):
     def locate(self, sample_ids: Ints) -> Read:
         """Has the kernel start fetching these samples' bytes. What is read is the caller's to change."""
 
-    def rows(self, sample_ids: Ints) -> list[Row]:
-        """The kept columns of each one's source row, with `__source__` and `__row__`."""
-
-    def all_rows(self, sample_ids: Ints) -> list[list[Row]]:
-        """Every row that each one has tokens of."""
-        return [[row] for row in self.rows(sample_ids)]
+    def rows(self, sample_ids: Ints) -> list[list[Row]]:
+        """The source rows that each one has tokens of: their kept columns, `__source__` and `__row__`."""
 
 
 def costs_of(sizes: Sizes) -> Costs:

@@ -37,8 +37,5 @@ class SubsetOf(SampleSource):
     def locate(self, sample_ids: Ints) -> Read:
         return self.whole.locate(sample_ids)
 
-    def rows(self, sample_ids: Ints) -> list[Row]:
+    def rows(self, sample_ids: Ints) -> list[list[Row]]:
         return self.whole.rows(sample_ids)
-
-    def all_rows(self, sample_ids: Ints) -> list[list[Row]]:
-        return self.whole.all_rows(sample_ids)
