@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders import BATCH, decoding_alone
+from benchmarks.contenders import BATCH, decoding_alone, images_per_second, ours
 from benchmarks.data import PhotoSet, photo_set
 from benchmarks.harness import CORES, interleave, print_rates, print_table, run_parts, seconds, warm
 from gpucache import CachedDataset, GpuCachedLoader
@@ -155,5 +155,22 @@ def _spin(duration: float) -> None:
         pass
 
 
+def compiler(options: argparse.Namespace) -> None:
+    files = photo_set(options)
+    for store in ("raw", "fit", "pixels"):
+        trials = {
+            "with the compiled lookup": partial(_rate, files, store, compiled=True),
+            "without": partial(_rate, files, store, compiled=False),
+        }
+        print_rates(f"--store {store}", interleave(trials, options.rounds))
+
+
+def _rate(files: PhotoSet, store: str, *, compiled: bool) -> float:
+    if not compiled:
+        sys.modules["gpucache.decode._lookup"] = None
+    warm(files.cache(store, store=store).iterdir())
+    return images_per_second(partial(ours, store=store), files)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, share, gil, waiting)
+    run_parts(__doc__, share, gil, waiting, compiler)

@@ -46,11 +46,21 @@ def from_hub():
     return load
 
 
-@pytest.fixture(params=["cpu", "dali", "cpu as on Arm"])
+@pytest.fixture(scope="session")
+def look_up():
+    try:
+        from gpucache.decode._lookup import look_up
+    except ImportError:
+        unavailable("CI", "gpucache was installed without a C compiler")
+    return look_up
+
+
+@pytest.fixture(params=["cpu", "dali", "cpu as on Arm with no compiler"])
 def pixel_backend(request, monkeypatch):
     """Every way in which pixels are made."""
-    if request.param == "cpu as on Arm":
-        monkeypatch.setitem(sys.modules, "cykooz_resizer", None)  # so it can be neither found nor imported
+    if request.param == "cpu as on Arm with no compiler":
+        for module in ("cykooz_resizer", "gpucache.decode._lookup"):
+            monkeypatch.setitem(sys.modules, module, None)  # so it can be neither found nor imported
         return "cpu"
     if request.param == "dali":
         pytest.importorskip("nvidia.dali")

@@ -27,13 +27,16 @@ def git_url(checkout, folder):
     return f"git+{checkout.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_an_installed_copy_builds_and_trains(checkout, tmp_path, requirement):
+@pytest.mark.parametrize(("requirement", "has_compiler"), [(wheel, True), (git_url, False)])
+def test_an_installed_copy_builds_and_trains(checkout, tmp_path, monkeypatch, requirement, has_compiler):
     site = tmp_path / "site"
+    if not has_compiler:
+        monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
     python("-m", "pip", "install", "--no-deps", "--target", site, requirement(checkout, tmp_path))
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert python("-c", "import gpucache; print(gpucache.__file__)", **options).stdout.startswith(str(site))
     assert (site / "gpucache" / "py.typed").exists()
+    assert any((site / "gpucache" / "decode").glob("_lookup.*.so")) == has_compiler
 
     trained = python(shutil.copy(checkout / "examples" / "demo.py", tmp_path), **options).stdout
     losses = [float(line.split()[-1]) for line in trained.splitlines() if " loss " in line]

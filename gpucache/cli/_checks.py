@@ -20,6 +20,7 @@ from gpucache.decode.backends.checked import GPU_TOLERANCE
 from gpucache.decode.backends.dali_graph import has_hardware_decoder
 from gpucache.decode.backends.table import installed_backends
 from gpucache.decode.driver import driver_cuda, why_the_gpu_is_unused
+from gpucache.decode.normalisers import has_lookup
 from gpucache.errors import GpuCacheError
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.loader import GpuCachedLoader
@@ -50,6 +51,7 @@ def check_stack() -> Iterator[Check]:
         target = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
         yield Check("ok", "torch", f"{torch.__version__}, built for {target}")
     yield _check_dali()
+    yield _check_lookup()
     if not torch.cuda.is_available():
         yield Check("missing", "hardware decoder", "there is no GPU")
     elif has_hardware_decoder(torch.cuda.get_device_capability()):
@@ -74,6 +76,13 @@ def _check_dali() -> Check:
     if not build.smooths_chroma:
         detail += "; on a GPU it coarsens small coloured text, so use backend='cpu' for that"
     return Check("ok", "DALI", detail)
+
+
+def _check_lookup() -> Check:
+    if has_lookup():
+        return Check("ok", "CPU normaliser", "compiled")
+    remedy = "install a C compiler and Python's headers, and then gpucache again"
+    return Check("missing", "CPU normaliser", f"a GPU needs none; for faster batches on the CPU, {remedy}")
 
 
 def check_decoding() -> Iterator[tuple[str, Check]]:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -185,6 +186,13 @@ def test_doctor_names_the_dali_that_suits_torch(run, monkeypatch):
     monkeypatch.setattr("gpucache.decode.backends.dali_install.missing", lambda: "DALI")
     monkeypatch.setattr("torch.version.cuda", "11.8")
     assert "pip install nvidia-dali-cuda110" in run("doctor")
+
+
+def test_doctor_says_when_nothing_was_compiled(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gpucache.decode._lookup", None)
+    report = run("doctor")
+    assert "install a C compiler" in report
+    assert "ok       backend cpu" in report
 
 
 @pytest.mark.slow

@@ -1,0 +1,117 @@
+"""The finishing stage against plain loops, with torch as on a GPU and with the compiled lookup."""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from gpucache.decode.finish import Finisher
+from gpucache.decode.jobs import EncodedImage
+from gpucache.decode.layout import Run
+from gpucache.recipes.geometry import CLIP_MEAN, CLIP_STD, Pixels
+
+CPU = torch.device("cpu")
+UNTOUCHED = 99.0
+
+layouts = st.builds(
+    Pixels,
+    cell=st.tuples(st.integers(1, 5), st.integers(1, 15)),
+    mean=st.just(CLIP_MEAN),
+    std=st.just(CLIP_STD),
+    merge=st.integers(1, 2),
+    frames=st.integers(1, 3),
+    channels_last=st.booleans(),
+)
+# How a backend may hold (images, height, width, 3).
+HOLDINGS = {
+    "packed": lambda rgb: rgb,
+    "four bytes": lambda rgb: torch.cat([rgb, rgb[..., :1]], dim=-1),
+    "planes": lambda rgb: rgb.movedim(-1, 0).contiguous().movedim(0, -1),
+}
+
+
+def turned(picture, orientation):
+    image = Image.fromarray(picture)
+    image.getexif()[0x0112] = orientation
+    return np.asarray(ImageOps.exif_transpose(image))
+
+
+def cells_by_loops(picture, pixels):
+    values = (picture / 255 - pixels.mean) / pixels.std
+    (height, width), merge = pixels.cell, pixels.merge
+    squares = itertools.product(
+        range(0, values.shape[0], merge * height), range(0, values.shape[1], merge * width)
+    )
+    for (top, left), down, across in itertools.product(squares, range(merge), range(merge)):
+        cell = values[top + down * height :, left + across * width :][:height, :width]
+        frames = np.stack([cell] * pixels.frames)
+        yield (frames if pixels.channels_last else frames.transpose(3, 0, 1, 2)).ravel()
+
+
+def finished(pixels, pictures, orientation, dtype):
+    """Between two cells that are not theirs."""
+    cell_values = 3 * pixels.frames * pixels.cell[0] * pixels.cell[1]
+    count = pictures[..., :3].numel() * pixels.frames // cell_values
+    canvas = torch.full((count + 2, cell_values), UNTOUCHED, dtype=dtype)
+    image = EncodedImage(None, *pictures.shape[1:3], orientation, None, sample_id=0)
+    finisher = Finisher(pixels, CPU)
+    finisher.finish(Run([image] * len(pictures), first_cell=1), [pictures], finisher.cells_of(canvas))
+    assert (canvas[[0, -1]] == UNTOUCHED).all()
+    return canvas[1:-1]
+
+
+@given(
+    pixels=layouts,
+    grid=st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3)),
+    orientation=st.integers(1, 8),
+    holding=st.sampled_from(list(HOLDINGS)),
+)
+def test_every_layout_gets_the_same_right_values_both_ways(look_up, pixels, grid, orientation, holding):
+    images, bands, squares = grid
+    size = [bands * pixels.merge * pixels.cell[0], squares * pixels.merge * pixels.cell[1]]
+    stored_size = size[::-1] if orientation >= 5 else size
+    rgb = np.random.default_rng(0).integers(0, 256, (images, *stored_size, 3), np.uint8)
+    expected = [cell for picture in rgb for cell in cells_by_loops(turned(picture, orientation), pixels)]
+    pictures = HOLDINGS[holding](torch.from_numpy(rgb))
+
+    whole = finished(pixels, pictures, orientation, torch.float32)
+    np.testing.assert_allclose(whole, expected, atol=1e-6)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        assert torch.equal(finished(pixels, pictures, orientation, dtype), whole.to(dtype))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "gpucache.decode._lookup", None)
+            assert torch.equal(finished(pixels, pictures, orientation, dtype), whole.to(dtype))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"levels": np.zeros((3, 1, 2, 5), np.int16)},
+        {"levels": np.zeros((3, 1, 2, 4), np.uint8)},
+        {"levels": np.zeros((3, 2, 2, 5), np.uint8)},
+        {"levels": np.zeros((1, 3, 1, 2, 5), np.uint8)},
+        {"levels": np.zeros((4, 1, 2, 5), np.uint8), "out": np.zeros((4, 2, 2, 5), np.int32)},
+        {"levels": np.zeros((2, 5), np.uint8), "out": np.zeros((2, 5), np.int32)},
+        {"tables": np.ones((3, 255), np.int32)},
+        {"tables": np.ones((3, 512), np.int16)},
+        {"tables": np.ones((3, 512), np.int32)[:, ::2]},
+        {"tables": np.ones((3, 256), np.int64), "out": np.zeros((3, 2, 2, 5), np.int64)},
+        {"out": np.broadcast_to(np.int32(0), (3, 2, 2, 5))},
+    ],
+)
+def test_the_lookup_refuses_arrays_that_do_not_fit_together(look_up, wrong):
+    right = {
+        "levels": np.zeros((3, 1, 2, 5), np.uint8),
+        "tables": np.ones((3, 256), np.int32),
+        "out": np.zeros((3, 2, 2, 5), np.int32),
+    }
+    with pytest.raises(ValueError, match=r"must|contiguous|read-only"):
+        look_up(*{**right, **wrong}.values())
+    assert not right["out"].any()
+    look_up(*right.values())
+    assert right["out"].all()
