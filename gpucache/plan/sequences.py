@@ -42,8 +42,10 @@ class PlannedSequences:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def members(self, number: int) -> Ints:
-        return self.sample_ids[self.bounds[number] : self.bounds[number + 1]]
+    def members(self, numbers: Ints) -> list[Ints]:
+        """The sample IDs of each of these sequences."""
+        starts, stops = self.bounds[numbers].tolist(), self.bounds[numbers + 1].tolist()
+        return [self.sample_ids[start:stop] for start, stop in zip(starts, stops, strict=True)]
 
     def between(self, start: int, stop: int) -> "PlannedSequences":
         bounds = self.bounds[start : stop + 1]

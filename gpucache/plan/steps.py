@@ -100,7 +100,7 @@ class Plan:
             needs_dummy = bool(lacks_images[rank])
         counted = np.ones_like(costs.supervised) if self.counts_sequences else costs.supervised
         return Step(
-            sequences=[sequences.members(number) for number in assignment[rank].tolist()],
+            sequences=sequences.members(assignment[rank]),
             real_sequences=len(real),
             length=length,
             target_length=int(costs.target_length.max()),
