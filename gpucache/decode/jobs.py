@@ -6,7 +6,7 @@ from typing import NamedTuple
 import PIL
 
 from gpucache._numbers import Bytes
-from gpucache.recipes.geometry import REMEMBERED_SIZES, Geometry, Resize
+from gpucache.recipes.geometry import REMEMBERED_SIZES, WHOLE, Geometry, Resize
 
 DOWN, ACROSS = 0, 1  # a picture's axes
 NO_SAMPLE = -1  # the `sample_id` of a picture of our own
@@ -55,6 +55,10 @@ class Pass(NamedTuple):
 
 
 Passes = tuple[tuple[Pass, Pass], ...]  # two for each resize
+
+
+def crops(geometry: Geometry) -> bool:
+    return any(resize.box != WHOLE for resize in geometry.resizes)
 
 
 def passes(image: EncodedImage) -> Passes:

@@ -78,7 +78,7 @@ def test_smooth_upsampling_is_asked_for_only_where_nvjpeg_has_it(monkeypatch, di
 def test_dali_accepts_the_gpu_graph_and_its_tuning(card):
     arguments = dali_graph.mixed_arguments(Tuning.for_card(card), 1_000_000)
     with nvidia_dali.Pipeline(batch_size=4, num_threads=1, device_id=None):
-        outputs = dali_graph.define_graph(Chain(2, 2), "lanczos", arguments)
+        outputs = dali_graph.define_graph(Chain(2, 2, crops=True), "lanczos", arguments)
         with pytest.raises(
             (KeyError, RuntimeError, TypeError), match="hw_decoder_lode"
         ):  # so DALI did look at the arguments
@@ -124,6 +124,19 @@ def test_the_pipeline_is_built_once_and_not_before_the_first_batch(tmp_path, bui
     for _epoch in range(2):
         list(loader)
     assert len(builds) == 1
+
+
+@pytest.mark.filterwarnings("error:The dali backend")
+@pytest.mark.parametrize(("widths", "pipelines"), [((60, 90, 60), 2), ((90, 60), 1), ((60, 60), 1)])
+def test_the_graph_learns_to_crop_when_a_picture_needs_it(tmp_path, builds, widths, pipelines):
+    names = [save_picture(tmp_path / f"{n}.jpg", 60, width, seed=n) for n, width in enumerate(widths)]
+    rows = [{"image": name, "prompt": "p", "response": "r"} for name in names]
+    processor = models.processor("llava")  # which cuts a square from the middle
+    batches = on_cpu_operators(build(tmp_path, rows, model=processor), batch_size=1)
+    for name, batch in zip(names, batches, strict=True):
+        stock = processor.image_processor(Image.open(tmp_path / name), return_tensors="pt")["pixel_values"]
+        assert levels(batch["pixel_values"], stock, processor.image_processor.image_std) <= 1.0
+    assert len(builds) == pipelines
 
 
 def test_closing_gives_dalis_pools_back_and_the_loader_still_works(visualglm_cache, monkeypatch):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gpucache.decode.backends.dali_install import installed_build
 from gpucache.decode.backends.dali_memory import buffer_arguments
-from gpucache.decode.jobs import EncodedImage, Passes, passes
+from gpucache.decode.jobs import EncodedImage, Passes, crops, passes
 from gpucache.recipes.geometry import REMEMBERED_SIZES, Filter
 
 
@@ -36,11 +36,18 @@ class Chain(NamedTuple):
 
     resizes: int
     outputs: int
+    crops: bool = False  # which takes three inputs for each pass in place of one
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return _PassInputs._fields if self.crops else ("size",)
 
     def extended_for(self, images: Sequence[EncodedImage]) -> "Chain":
+        geometries = {id(image.geometry): image.geometry for image in images}.values()
         return Chain(
-            resizes=max(self.resizes, *(len(image.geometry.resizes) for image in images)),
-            outputs=max(self.outputs, *(image.geometry.outputs for image in images)),
+            resizes=max(self.resizes, *(len(geometry.resizes) for geometry in geometries)),
+            outputs=max(self.outputs, *(geometry.outputs for geometry in geometries)),
+            crops=self.crops or any(crops(geometry) for geometry in geometries),
         )
 
 
@@ -48,8 +55,8 @@ class _PassInputs(NamedTuple):
     """What one `fn.resize` takes for one image, each as (down, across)."""
 
     size: list[float]
-    start: list[float]
-    stop: list[float]
+    roi_start: list[float]
+    roi_end: list[float]
 
 
 def has_hardware_decoder(capability: tuple[int, int]) -> bool:
@@ -83,14 +90,9 @@ def define_graph(chain: Chain, filter: Filter, decoder: dict[str, Any]) -> list[
     pictures = fn.decoders.image(encoded, output_type=types.RGB, **decoder)
     after_each_pass = []
     for number in range(2 * chain.resizes):
+        inputs = {name: fn.external_source(name=f"{name}{number}") for name in chain.fields}
         pictures = fn.resize(
-            pictures,
-            size=fn.external_source(name=f"size{number}"),
-            roi_start=fn.external_source(name=f"start{number}"),
-            roi_end=fn.external_source(name=f"stop{number}"),
-            roi_relative=True,
-            interp_type=kernels[filter],
-            antialias=True,
+            pictures, **inputs, roi_relative=True, interp_type=kernels[filter], antialias=True
         )
         after_each_pass.append(pictures)
     after_each_resize = after_each_pass[1::2]
@@ -99,11 +101,14 @@ def define_graph(chain: Chain, filter: Filter, decoder: dict[str, Any]) -> list[
 
 def graph_inputs(chain: Chain, images: Sequence[EncodedImage]) -> dict[str, Any]:
     """For each external source of the graph, by name, its values for these images."""
-    inputs: dict[str, Any] = {"encoded": [image.data for image in images]}
+    from nvidia.dali.tensors import TensorCPU
+
+    # DALI would ask each array whether it is one of several other things.
+    inputs: dict[str, Any] = {"encoded": [TensorCPU(image.data) for image in images]}
     by_image = [_pass_inputs(image.height, image.width, passes(image), chain.resizes) for image in images]
     table = np.array(by_image)  # image, pass, field, axis
     for number in range(2 * chain.resizes):
-        for field, name in enumerate(_PassInputs._fields):
+        for field, name in enumerate(chain.fields):
             inputs[f"{name}{number}"] = np.ascontiguousarray(table[:, number, field])
     return inputs
 

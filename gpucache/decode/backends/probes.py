@@ -12,8 +12,8 @@ import numpy as np
 import simplejpeg
 
 from gpucache._numbers import Bytes
-from gpucache.decode.jobs import NO_SAMPLE, EncodedImage
-from gpucache.recipes.geometry import Geometry, Resize
+from gpucache.decode.jobs import NO_SAMPLE, EncodedImage, crops
+from gpucache.recipes.geometry import WHOLE, Geometry, Resize
 
 
 class _Probe(NamedTuple):
@@ -27,15 +27,17 @@ class _Probe(NamedTuple):
 # subsampled, the colour changes so slowly that the way of upsampling it does not matter.
 _PROBES = (_Probe(480, 640, "444", colour_period=40), _Probe(200, 300, "420", colour_period=400))
 _CHEQUER_PIXELS = 7
+_CROP = (0.0, 0.1, 1.0, 0.9)
 
 
 def probe_images(like: Sequence[EncodedImage]) -> list[EncodedImage]:
-    """With as many resizes and views as `like` needs, so that a backend sets itself up once for both."""
+    """With the resizes, views and crops that `like` needs, so that a backend sets itself up once for both."""
     resizes = max(len(image.geometry.resizes) for image in like)
     outputs = max(image.geometry.outputs for image in like)
-    geometry = Geometry(
-        tuple(Resize(224 + 16 * step, 256 - 16 * step) for step in range(resizes)), (), outputs
-    )
+    box = _CROP if any(crops(image.geometry) for image in like) else WHOLE
+    first = Resize(224, 256, box)
+    later = [Resize(224 + 16 * step, 256 - 16 * step) for step in range(1, resizes)]
+    geometry = Geometry((first, *later), (), outputs)
     return [
         EncodedImage(_jpeg(probe), probe.height, probe.width, 1, geometry, NO_SAMPLE) for probe in _PROBES
     ]
