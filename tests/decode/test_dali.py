@@ -209,6 +209,14 @@ def test_a_giant_among_small_pictures_never_reaches_dali(tmp_path, calls):
     assert len(batch["image"]) == 41
 
 
+def test_a_rare_picture_of_a_few_megapixels_does_reach_dali(tmp_path, builds, calls):
+    Image.new("RGB", (2400, 1600), "teal").save(tmp_path / "rare.jpg")
+    rows = [*visualglm_rows(tmp_path, 40), {"img": "rare.jpg", "prompt": "p", "label": "l"}]
+    list(on_cpu_operators(build(tmp_path, rows), batch_size=41, num_threads=16))
+    assert [image.sample_id for images in calls for image in images] == list(range(41))
+    assert builds == [(13, 64)]  # as many threads as can each hold it within the bound on memory
+
+
 def test_a_batch_may_be_larger_than_one_call_of_dali(tmp_path):
     dataset = CachedDataset(build(tmp_path, visualglm_rows(tmp_path, MOST_IMAGES_PER_CALL + 3)))
     collated = Collator(dataset)(list(dataset))

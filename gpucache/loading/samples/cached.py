@@ -23,6 +23,8 @@ from gpucache.store.records import RecordText, TokenIds, record_columns, record_
 _SIZES_SAMPLED = 512
 _USUAL_PERCENT = 95
 _USUAL_PIXELS = 1_000_000, 16_000_000  # its least and its most
+# Web photographs of up to this size are few, but have enough of the pixels to keep the host decoding.
+_MODEST_PIXELS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class CachedSamples(SampleSource):
         return change(self)
 
     def largest_usual_pixels(self) -> int:
-        """Twice the 95th percentile of an even sample."""
+        """Of an even sample: twice the 95th percentile, or the largest of modest size, if that is more."""
         count = len(self.cache.index.images)
         if count == 0:
             return 0
@@ -78,7 +80,8 @@ class CachedSamples(SampleSource):
         images = self.cache.index.images.take(numbers)
         areas = np.sort(images["stored_height"].astype(np.int64) * images["stored_width"])
         usual = int(areas[(len(areas) - 1) * _USUAL_PERCENT // 100])
-        return clamp(2 * usual, *_USUAL_PIXELS)
+        largest_modest = int(areas[areas <= _MODEST_PIXELS].max(initial=0))
+        return clamp(max(2 * usual, largest_modest), *_USUAL_PIXELS)
 
     def locate(self, sample_ids: Ints) -> Read:
         view = self.view(sample_ids)
