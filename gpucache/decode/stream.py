@@ -18,7 +18,7 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = _stream_of(device) if device.type == "cuda" else None
-        self._memory = HostMemory()
+        self.free_spare_memory()
 
     def bind_thread(self) -> None:
         """A new thread starts on GPU 0, and any call that goes by the current device opens a context."""
@@ -38,12 +38,12 @@ class SideStream:
     def staging(self, shape: tuple[int, ...]) -> torch.Tensor:
         """Host memory for uint8 pictures that `upload` can copy without waiting."""
         if self._stream is None:
-            return self._memory.empty(shape, torch.uint8)
+            return self._staging_memory.empty(shape, torch.uint8)
         return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if self.device.type == "cpu":
-            return self._memory.empty(shape, dtype)
+            return self._batch_memory.empty(shape, dtype)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -75,7 +75,8 @@ class SideStream:
             tensor.record_stream(training)
 
     def free_spare_memory(self) -> None:
-        self._memory = HostMemory()
+        # Apart, or pictures of many sizes would push the batches' few large buffers out.
+        self._staging_memory, self._batch_memory = HostMemory(), HostMemory()
 
 
 @functools.cache

@@ -94,3 +94,11 @@ def test_a_collated_batch_may_have_been_moved_to_the_gpu(visualglm_cache, backen
     decoder = Decoder(dataset, backend=backend)
     torch.testing.assert_close(dict(decoder(moved)), dict(decoder(collated)))
     decoder.close()
+
+
+def test_staging_pictures_of_many_sizes_does_not_cost_a_batch_its_memory():
+    stream = SideStream(torch.device("cpu"))
+    stream.empty((4, 100_000), torch.float32).fill_(7)
+    for power in range(12):
+        stream.staging((3**power,))
+    assert (stream.empty((4, 100_000), torch.float32) == 7).all()
