@@ -206,6 +206,19 @@ def test_fit_stores_no_more_than_the_model_uses_within_its_tolerance(tmp_path, p
     assert stored[2] == files[2]  # already small
 
 
+def test_fit_is_smaller_than_any_plainly_rounded_jpeg_that_is_as_accurate(tmp_path):
+    original = picture(330, 410)
+    ((*_, (stored,)),) = contents(cache_of(tmp_path, [encoded(original, "PNG")], store="fit"))
+    resized = original.resize((224, 224), Image.Resampling.BICUBIC)
+
+    def error(jpeg):
+        return np.abs(np.asarray(Image.open(io.BytesIO(jpeg)), int) - np.asarray(resized)).mean()
+
+    plain = [encoded(resized, qtables=[[step] * 64], subsampling=0, optimize=True) for step in range(2, 12)]
+    assert error(stored) <= 2.0
+    assert len(stored) < 0.95 * min(len(jpeg) for jpeg in plain if error(jpeg) <= error(stored))
+
+
 def test_fit_takes_noise_that_no_jpeg_makes_small(tmp_path, capfd):
     noise = np.random.default_rng(0).integers(0, 256, (225, 225, 3), np.uint8)
     files = [encoded(Image.fromarray(noise), "PNG")]

@@ -8,13 +8,14 @@ from PIL import Image
 
 from gpucache._numbers import Bytes
 from gpucache.builder.images.check import StoredImage, encode_png
+from gpucache.builder.images.dead_zone import quantised_ycbcr
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.recipes.geometry import Geometry
 
 # The quantisation step falls until the mean error, in levels of 255, is within this.
 _TOLERANCE = 1.9
 # One step for all frequencies: at equal error, a quarter fewer bytes than the tables made for the eye.
-_STEPS = (8, 6, 5, 4, 3, 2)
+_COARSEST_STEP, _FINEST_STEP = 8, 2
 _TYPICAL_BYTES_PER_PIXEL = 0.6
 _MOST_OPTIMIZED_BYTES_PER_PIXEL = 1.9  # Pillow fails beyond 2, which noise reaches
 
@@ -47,14 +48,18 @@ def shrink(stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> Sto
 
 
 def _encode(pixels: Bytes) -> bytes:
-    picture = Image.fromarray(pixels)
-    for step in _STEPS:
+    height, width, _ = pixels.shape
+    step = _COARSEST_STEP
+    while step >= _FINEST_STEP:
+        picture = Image.frombytes("YCbCr", (width, height), quantised_ycbcr(pixels, step).tobytes())
         content = _jpeg(picture, step, optimize=False)
-        if np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean() <= _TOLERANCE:
+        error = np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean()
+        if error <= _TOLERANCE:
             # Huffman tables of its own change no pixel, and make it smaller and faster to decode.
-            may_optimize = len(content) < _MOST_OPTIMIZED_BYTES_PER_PIXEL * picture.width * picture.height
+            may_optimize = len(content) < _MOST_OPTIMIZED_BYTES_PER_PIXEL * width * height
             return _jpeg(picture, step, optimize=True) if may_optimize else content
-    return encode_png(picture)
+        step = int(step * _TOLERANCE / error)  # the error falls no faster than the step does
+    return encode_png(Image.fromarray(pixels))
 
 
 def _jpeg(picture: Image.Image, step: int, *, optimize: bool) -> bytes:
