@@ -159,7 +159,7 @@ def compiler(options: argparse.Namespace) -> None:
     files = photo_set(options)
     for store in ("raw", "fit", "pixels"):
         trials = {
-            "with the compiled lookup": partial(_rate, files, store, compiled=True),
+            "with the compiled loop": partial(_rate, files, store, compiled=True),
             "without": partial(_rate, files, store, compiled=False),
         }
         print_rates(f"--store {store}", interleave(trials, options.rounds))
@@ -167,7 +167,7 @@ def compiler(options: argparse.Namespace) -> None:
 
 def _rate(files: PhotoSet, store: str, *, compiled: bool) -> float:
     if not compiled:
-        sys.modules["gpucache.decode._lookup"] = None
+        sys.modules["gpucache.decode._normalise"] = None
     warm(files.cache(store, store=store).iterdir())
     return images_per_second(partial(ours, store=store), files)
 

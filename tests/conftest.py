@@ -47,19 +47,19 @@ def from_hub():
 
 
 @pytest.fixture(scope="session")
-def look_up():
+def compiled():
     try:
-        from gpucache.decode._lookup import look_up
+        from gpucache.decode._normalise import normalise
     except ImportError:
         unavailable("CI", "gpucache was installed without a C compiler")
-    return look_up
+    return normalise
 
 
 @pytest.fixture(params=["cpu", "dali", "cpu as on Arm with no compiler"])
 def pixel_backend(request, monkeypatch):
     """Every way in which pixels are made."""
     if request.param == "cpu as on Arm with no compiler":
-        for module in ("cykooz_resizer", "gpucache.decode._lookup"):
+        for module in ("cykooz_resizer", "gpucache.decode._normalise"):
             monkeypatch.setitem(sys.modules, module, None)  # so it can be neither found nor imported
         return "cpu"
     if request.param == "dali":

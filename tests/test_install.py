@@ -36,7 +36,7 @@ def test_an_installed_copy_builds_and_trains(checkout, tmp_path, monkeypatch, re
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert python("-c", "import gpucache; print(gpucache.__file__)", **options).stdout.startswith(str(site))
     assert (site / "gpucache" / "py.typed").exists()
-    assert any((site / "gpucache" / "decode").glob("_lookup.*.so")) == has_compiler
+    assert any((site / "gpucache" / "decode").glob("_normalise.*.so")) == has_compiler
 
     trained = python(shutil.copy(checkout / "examples" / "demo.py", tmp_path), **options).stdout
     losses = [float(line.split()[-1]) for line in trained.splitlines() if " loss " in line]

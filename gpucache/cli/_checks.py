@@ -20,7 +20,7 @@ from gpucache.decode.backends.checked import GPU_TOLERANCE
 from gpucache.decode.backends.dali_graph import has_hardware_decoder
 from gpucache.decode.backends.table import installed_backends
 from gpucache.decode.driver import driver_cuda, why_the_gpu_is_unused
-from gpucache.decode.normalisers import has_lookup
+from gpucache.decode.normalisers import is_compiled
 from gpucache.errors import GpuCacheError
 from gpucache.loading.dataset import CachedDataset
 from gpucache.loading.loader import GpuCachedLoader
@@ -51,7 +51,7 @@ def check_stack() -> Iterator[Check]:
         target = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
         yield Check("ok", "torch", f"{torch.__version__}, built for {target}")
     yield _check_dali()
-    yield _check_lookup()
+    yield _check_normaliser()
     if not torch.cuda.is_available():
         yield Check("missing", "hardware decoder", "there is no GPU")
     elif has_hardware_decoder(torch.cuda.get_device_capability()):
@@ -78,8 +78,8 @@ def _check_dali() -> Check:
     return Check("ok", "DALI", detail)
 
 
-def _check_lookup() -> Check:
-    if has_lookup():
+def _check_normaliser() -> Check:
+    if is_compiled():
         return Check("ok", "CPU normaliser", "compiled")
     remedy = "install a C compiler and Python's headers, and then gpucache again"
     return Check("missing", "CPU normaliser", f"a GPU needs none; for faster batches on the CPU, {remedy}")

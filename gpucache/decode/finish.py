@@ -32,10 +32,17 @@ class Finisher:
             levels = self._cut_into_cells(upright(view, run.images[0].orientation))
             grid = levels.shape[:-4]
             stop = start + grid.numel()
-            self._normaliser.normalise(levels, cells[start:stop].unflatten(0, grid))
+            self._write(levels, cells[start:stop].unflatten(0, grid))
             start = stop
         if self._pixels.cells_per_image:  # only an image that needs no padding has another after it in a run
             cells[start : run.first_cell + len(run.images) * self._pixels.cells_per_image] = 0
+
+    def _write(self, levels: torch.Tensor, out: torch.Tensor) -> None:
+        # Half precision is rounded once, at the end.
+        values = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+        self._normaliser.normalise(levels, values)
+        if values is not out:
+            out.copy_(values)
 
     def _cut_into_cells(self, pictures: torch.Tensor) -> torch.Tensor:
         """A view of the pictures whose order is that of the cells.

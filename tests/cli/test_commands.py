@@ -189,7 +189,7 @@ def test_doctor_names_the_dali_that_suits_torch(run, monkeypatch):
 
 
 def test_doctor_says_when_nothing_was_compiled(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gpucache.decode._lookup", None)
+    monkeypatch.setitem(sys.modules, "gpucache.decode._normalise", None)
     report = run("doctor")
     assert "install a C compiler" in report
     assert "ok       backend cpu" in report

@@ -1,4 +1,4 @@
-"""The finishing stage against plain loops, with torch as on a GPU and with the compiled lookup."""
+"""The finishing stage against plain loops, with torch as on a GPU and with the compiled loop."""
 
 import itertools
 import sys
@@ -20,7 +20,7 @@ UNTOUCHED = 99.0
 
 layouts = st.builds(
     Pixels,
-    cell=st.tuples(st.integers(1, 5), st.integers(1, 15)),
+    cell=st.tuples(st.integers(1, 5), st.integers(1, 40)),
     mean=st.just(CLIP_MEAN),
     std=st.just(CLIP_STD),
     merge=st.integers(1, 2),
@@ -71,7 +71,7 @@ def finished(pixels, pictures, orientation, dtype):
     orientation=st.integers(1, 8),
     holding=st.sampled_from(list(HOLDINGS)),
 )
-def test_every_layout_gets_the_same_right_values_both_ways(look_up, pixels, grid, orientation, holding):
+def test_every_layout_gets_the_same_right_values_both_ways(compiled, pixels, grid, orientation, holding):
     images, bands, squares = grid
     size = [bands * pixels.merge * pixels.cell[0], squares * pixels.merge * pixels.cell[1]]
     stored_size = size[::-1] if orientation >= 5 else size
@@ -84,34 +84,35 @@ def test_every_layout_gets_the_same_right_values_both_ways(look_up, pixels, grid
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         assert torch.equal(finished(pixels, pictures, orientation, dtype), whole.to(dtype))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(sys.modules, "gpucache.decode._lookup", None)
+            patch.setitem(sys.modules, "gpucache.decode._normalise", None)
             assert torch.equal(finished(pixels, pictures, orientation, dtype), whole.to(dtype))
 
 
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"levels": np.zeros((3, 1, 2, 5), np.int16)},
+        {"levels": np.zeros((3, 1, 2, 5), np.int8)},
         {"levels": np.zeros((3, 1, 2, 4), np.uint8)},
         {"levels": np.zeros((3, 2, 2, 5), np.uint8)},
         {"levels": np.zeros((1, 3, 1, 2, 5), np.uint8)},
-        {"levels": np.zeros((4, 1, 2, 5), np.uint8), "out": np.zeros((4, 2, 2, 5), np.int32)},
-        {"levels": np.zeros((2, 5), np.uint8), "out": np.zeros((2, 5), np.int32)},
-        {"tables": np.ones((3, 255), np.int32)},
-        {"tables": np.ones((3, 512), np.int16)},
-        {"tables": np.ones((3, 512), np.int32)[:, ::2]},
-        {"tables": np.ones((3, 256), np.int64), "out": np.zeros((3, 2, 2, 5), np.int64)},
-        {"out": np.broadcast_to(np.int32(0), (3, 2, 2, 5))},
+        {"levels": np.zeros((4, 1, 2, 5), np.uint8), "out": np.zeros((4, 2, 2, 5), np.float32)},
+        {"levels": np.zeros((2, 5), np.uint8), "out": np.zeros((2, 5), np.float32)},
+        {"factors": np.ones((2, 2), np.float32)},
+        {"factors": np.ones((3, 1), np.float64)},
+        {"factors": np.ones((3, 4), np.float32)[:, ::2]},
+        {"out": np.zeros((3, 2, 2, 5), np.float16)},
+        {"out": np.zeros((3, 2, 2, 5), "u1, f4")["f1"]},  # five bytes apart
+        {"out": np.broadcast_to(np.float32(0), (3, 2, 2, 5))},
     ],
 )
-def test_the_lookup_refuses_arrays_that_do_not_fit_together(look_up, wrong):
+def test_the_compiled_loop_refuses_arrays_that_do_not_fit_together(compiled, wrong):
     right = {
         "levels": np.zeros((3, 1, 2, 5), np.uint8),
-        "tables": np.ones((3, 256), np.int32),
-        "out": np.zeros((3, 2, 2, 5), np.int32),
+        "factors": np.ones((3, 2), np.float32),
+        "out": np.zeros((3, 2, 2, 5), np.float32),
     }
     with pytest.raises(ValueError, match=r"must|contiguous|read-only"):
-        look_up(*{**right, **wrong}.values())
+        compiled(*{**right, **wrong}.values())
     assert not right["out"].any()
-    look_up(*right.values())
-    assert right["out"].all()
+    compiled(*right.values())
+    assert (right["out"] == 1).all()
