@@ -14,7 +14,6 @@ Floats = NDArray[np.float64]
 _BLOCK = 8
 _MIDDLE = 128.0  # JPEG counts levels from here
 _LINES_AT_ONCE = 4 * _BLOCK  # so that memory does not follow the picture's size
-_ZERO_BELOW = 0.75  # of a step
 
 
 def _in_fixed_point(factors: Floats) -> Floats:
@@ -30,15 +29,18 @@ _TO_YCBCR = _in_fixed_point(
 )
 
 
-def quantised_ycbcr(rgb: Bytes, step: int) -> Bytes:
-    """Both are (height, width, 3). The result is for a 4:4:4 JPEG with this step at every frequency."""
+def quantised_ycbcr(rgb: Bytes, step: int, dead_zone: float) -> Bytes:
+    """Both are (height, width, 3). The result is for a 4:4:4 JPEG with this step at every frequency.
+
+    Coefficients below `dead_zone` steps become zero.
+    """
     height, width, _ = rgb.shape
     padded = np.pad(rgb, [(0, -height % _BLOCK), (0, -width % _BLOCK), (0, 0)], "edge")  # as libjpeg does
     for top in range(0, height, _LINES_AT_ONCE):
         lines = padded[top : top + _LINES_AT_ONCE].transpose(0, 2, 1)  # y, channel, x
         coefficients = _transform_blocks(_DCT, _TO_YCBCR @ (lines - _MIDDLE))
         in_steps = coefficients / step
-        kept = step * np.rint(in_steps) * (np.abs(in_steps) >= _ZERO_BELOW)
+        kept = step * np.rint(in_steps) * (np.abs(in_steps) >= dead_zone)
         lines[:] = np.rint(_transform_blocks(_DCT.T, kept) + _MIDDLE).clip(0, 255)
     return padded[:height, :width]
 

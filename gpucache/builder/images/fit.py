@@ -12,10 +12,13 @@ from gpucache.builder.images.dead_zone import quantised_ycbcr
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.recipes.geometry import Geometry
 
-# The quantisation step falls until the mean error, in levels of 255, is within this.
+# The coarseness falls until the mean error, in levels of 255, is within this.
 _TOLERANCE = 1.9
-# One step for all frequencies: at equal error, a quarter fewer bytes than the tables made for the eye.
-_COARSEST_STEP, _FINEST_STEP = 8, 2
+_AIM = 1.85  # a little lower, which saves tries
+# Its whole part is the step for all frequencies: at equal error, a quarter fewer bytes than the tables made
+# for the eye. Its fraction widens the dead zone, up to where the next step would do as much harm.
+_COARSEST, _FINEST = 8.9, 2
+_DEAD_ZONE, _WIDENING = 0.8, 0.25  # in steps
 _TYPICAL_BYTES_PER_PIXEL = 0.6
 _MOST_OPTIMIZED_BYTES_PER_PIXEL = 1.9  # Pillow fails beyond 2, which noise reaches
 
@@ -49,16 +52,18 @@ def shrink(stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> Sto
 
 def _encode(pixels: Bytes) -> bytes:
     height, width, _ = pixels.shape
-    step = _COARSEST_STEP
-    while step >= _FINEST_STEP:
-        picture = Image.frombytes("YCbCr", (width, height), quantised_ycbcr(pixels, step).tobytes())
+    coarseness = _COARSEST
+    while coarseness >= _FINEST:
+        step = int(coarseness)
+        ycbcr = quantised_ycbcr(pixels, step, dead_zone=_DEAD_ZONE + _WIDENING * (coarseness - step))
+        picture = Image.frombytes("YCbCr", (width, height), ycbcr.tobytes())
         content = _jpeg(picture, step, optimize=False)
         error = np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean()
         if error <= _TOLERANCE:
             # Huffman tables of its own change no pixel, and make it smaller and faster to decode.
             may_optimize = len(content) < _MOST_OPTIMIZED_BYTES_PER_PIXEL * width * height
             return _jpeg(picture, step, optimize=True) if may_optimize else content
-        step = int(step * _TOLERANCE / error)  # the error falls no faster than the step does
+        coarseness *= _AIM / error
     return encode_png(Image.fromarray(pixels))
 
 
