@@ -18,7 +18,8 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = _stream_of(device) if device.type == "cuda" else None
-        self.free_spare_memory()
+        # Apart, or pictures of many sizes would push the batches' few large buffers out.
+        self._staging_memory, self._batch_memory = HostMemory(), HostMemory()
 
     def bind_thread(self) -> None:
         """A new thread starts on GPU 0, and any call that goes by the current device opens a context."""
@@ -75,7 +76,6 @@ class SideStream:
             tensor.record_stream(training)
 
     def free_spare_memory(self) -> None:
-        # Apart, or pictures of many sizes would push the batches' few large buffers out.
         self._staging_memory, self._batch_memory = HostMemory(), HostMemory()
 
 
