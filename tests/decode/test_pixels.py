@@ -219,6 +219,19 @@ def test_fit_is_smaller_than_any_plainly_rounded_jpeg_that_is_as_accurate(tmp_pa
     assert len(stored) < 0.95 * min(len(jpeg) for jpeg in plain if error(jpeg) <= error(stored))
 
 
+@pytest.mark.parametrize(("ground", "ink"), [("white", "black"), ("black", "lime"), ("yellow", "blue")])
+def test_fit_keeps_text_as_sharp_as_a_plain_jpeg_of_its_size(tmp_path, ground, ink):
+    page = Image.new("RGB", (448, 448), ground)
+    page.paste(page_of_text((260, 200), ground=ground, ink=ink), (60, 60))
+    ((*_, (stored,)),) = contents(cache_of(tmp_path, [encoded(page, "PNG")], store="fit"))
+    resized = page.resize((224, 224), Image.Resampling.BICUBIC)
+    plain = encoded(resized, qtables=Image.open(io.BytesIO(stored)).quantization, subsampling=0)
+    ours, theirs = (
+        np.abs(np.asarray(Image.open(io.BytesIO(jpeg)), int) - resized) for jpeg in (stored, plain)
+    )
+    assert ours.mean() <= 1.1 * theirs.mean()
+
+
 def test_fit_takes_noise_that_no_jpeg_makes_small(tmp_path, capfd):
     noise = np.random.default_rng(0).integers(0, 256, (225, 225, 3), np.uint8)
     files = [encoded(Image.fromarray(noise), "PNG")]

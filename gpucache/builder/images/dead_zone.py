@@ -1,7 +1,7 @@
 """Rounds a picture's faint JPEG coefficients to zero, where libjpeg would round them up to one step.
 
-At equal error that makes a JPEG smaller and faster to decode. Pillow takes no coefficients, so it is given
-the picture that they stand for, in which it finds them again.
+At equal error that makes a photograph smaller and faster to decode. Pillow takes no coefficients, so it is
+given the picture that they stand for, in which it finds them again.
 """
 
 import numpy as np
@@ -14,6 +14,7 @@ Floats = NDArray[np.float64]
 _BLOCK = 8
 _MIDDLE = 128.0  # JPEG counts levels from here
 _LINES_AT_ONCE = 4 * _BLOCK  # so that memory does not follow the picture's size
+_MOST_SATURATED = 0.3  # of a picture's pixels
 
 
 def _in_fixed_point(factors: Floats) -> Floats:
@@ -27,6 +28,12 @@ _DCT = _in_fixed_point(_COSINES / np.linalg.norm(_COSINES, axis=1, keepdims=True
 _TO_YCBCR = _in_fixed_point(
     np.array([[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]])
 )
+
+
+def suits(rgb: Bytes) -> bool:
+    """Pages and charts only lose by it. Their colours are at the ends of the range, where levels clip."""
+    is_saturated = ((rgb < 3) | (rgb > 252)).all(axis=-1)
+    return bool(is_saturated.mean() <= _MOST_SATURATED)
 
 
 def quantised_ycbcr(rgb: Bytes, step: int, dead_zone: float) -> Bytes:

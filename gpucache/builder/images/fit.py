@@ -7,8 +7,8 @@ import simplejpeg
 from PIL import Image
 
 from gpucache._numbers import Bytes
+from gpucache.builder.images import dead_zone
 from gpucache.builder.images.check import StoredImage, encode_png
-from gpucache.builder.images.dead_zone import quantised_ycbcr
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.recipes.geometry import Geometry
 
@@ -52,11 +52,15 @@ def shrink(stored: StoredImage, geometry: Geometry, decoder: HostDecoder) -> Sto
 
 def _encode(pixels: Bytes) -> bytes:
     height, width, _ = pixels.shape
+    has_dead_zone = dead_zone.suits(pixels)
     coarseness = _COARSEST
     while coarseness >= _FINEST:
         step = int(coarseness)
-        ycbcr = quantised_ycbcr(pixels, step, dead_zone=_DEAD_ZONE + _WIDENING * (coarseness - step))
-        picture = Image.frombytes("YCbCr", (width, height), ycbcr.tobytes())
+        if has_dead_zone:
+            ycbcr = dead_zone.quantised_ycbcr(pixels, step, _DEAD_ZONE + _WIDENING * (coarseness - step))
+            picture = Image.frombytes("YCbCr", (width, height), ycbcr.tobytes())
+        else:
+            picture, coarseness = Image.fromarray(pixels), step
         content = _jpeg(picture, step, optimize=False)
         error = np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean()
         if error <= _TOLERANCE:
