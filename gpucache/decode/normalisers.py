@@ -38,7 +38,7 @@ class CompiledNormaliser:
 
 def _factors(pixels: Pixels) -> NDArray[np.float32]:
     """(level / 255 - mean) / std is level * scale + shift. Each channel's scale and shift."""
-    mean, std = np.array(pixels.mean), np.array(pixels.std)
+    mean, std = (np.asarray(values, np.float64).reshape(3) for values in (pixels.mean, pixels.std))
     return np.stack([1 / (255 * std), -mean / std], axis=1).astype(np.float32)
 
 

@@ -89,6 +89,15 @@ def test_every_layout_gets_the_same_right_values_both_ways(compiled, pixels, gri
 
 
 @pytest.mark.parametrize(
+    "written_as", [list, lambda v: torch.tensor(v).view(1, 3, 1, 1), lambda v: np.array([[v]], np.uint8)]
+)
+def test_a_recipes_mean_and_std_may_be_any_three_numbers(written_as):
+    pixels = Pixels(cell=(1, 1), mean=written_as([0, 1, 2]), std=written_as([1, 2, 4]))
+    white = torch.full((1, 1, 1, 3), 255, dtype=torch.uint8)
+    np.testing.assert_allclose(finished(pixels, white, 1, torch.float32), [[1, 0, -0.25]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
     "wrong",
     [
         {"levels": np.zeros((3, 1, 2, 5), np.int8)},
