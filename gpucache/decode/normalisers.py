@@ -20,7 +20,11 @@ class TorchNormaliser:
         self._scale, self._shift = torch.from_numpy(_factors(pixels)).to(device).T.reshape(2, 3, 1, 1, 1)
 
     def normalise(self, levels: torch.Tensor, out: torch.Tensor) -> None:
-        out.copy_(levels).mul_(self._scale).add_(self._shift)
+        out.copy_(levels)
+        if out.is_cpu:  # where addcmul has no vector code for two repeated operands
+            out.mul_(self._scale).add_(self._shift)
+        else:
+            torch.addcmul(self._shift, out, self._scale, out=out)
 
 
 class CompiledNormaliser:
