@@ -17,7 +17,9 @@ class Normaliser(Protocol):
 
 class TorchNormaliser:
     def __init__(self, pixels: Pixels, device: torch.device) -> None:
-        self._scale, self._shift = torch.from_numpy(_factors(pixels)).to(device).T.reshape(2, 3, 1, 1, 1)
+        factors = torch.from_numpy(_factors(pixels)).to(device)
+        self._scale = factors[:, 0].reshape(3, 1, 1, 1)
+        self._shift = factors[:, 1].reshape(3, 1, 1, 1)
 
     def normalise(self, levels: torch.Tensor, out: torch.Tensor) -> None:
         out.copy_(levels)

@@ -60,7 +60,8 @@ def _encode(pixels: Bytes) -> bytes:
             ycbcr = dead_zone.quantised_ycbcr(pixels, step, _DEAD_ZONE + _WIDENING * (coarseness - step))
             picture = Image.frombytes("YCbCr", (width, height), ycbcr.tobytes())
         else:
-            picture, coarseness = Image.fromarray(pixels), step
+            picture = Image.fromarray(pixels)
+            coarseness = step  # its fraction does nothing here, and would have the same step tried again
         content = _jpeg(picture, step, optimize=False)
         error = np.abs(simplejpeg.decode_jpeg(content).astype(np.int16) - pixels).mean()
         if error <= _TOLERANCE:
