@@ -1,4 +1,4 @@
-"""The finishing stage against plain loops, with torch as on a GPU and with the compiled loop."""
+"""The finishing stage against plain loops, with torch and with the compiled loop."""
 
 import itertools
 import sys
