@@ -215,8 +215,9 @@ def test_fit_is_smaller_than_any_plainly_rounded_jpeg_that_is_as_accurate(tmp_pa
         return np.abs(np.asarray(Image.open(io.BytesIO(jpeg)), int) - np.asarray(resized)).mean()
 
     plain = [encoded(resized, qtables=[[step] * 64], subsampling=0, optimize=True) for step in range(2, 12)]
+    slack = 0.02  # or the two resizers' rounding could rule out the plain JPEG of the very same step
     assert error(stored) <= 2.0
-    assert len(stored) < 0.95 * min(len(jpeg) for jpeg in plain if error(jpeg) <= error(stored))
+    assert len(stored) < 0.95 * min(len(jpeg) for jpeg in plain if error(jpeg) <= error(stored) + slack)
 
 
 @pytest.mark.parametrize(("ground", "ink"), [("white", "black"), ("black", "lime"), ("yellow", "blue")])
