@@ -35,20 +35,19 @@ class DaliBackend:
         return not is_giant and not is_planes(image.data) and min(image.height, image.width) >= _SHORTEST_EDGE
 
     def decode(self, runs: Sequence[Run]) -> list[Views]:
-        decoded = [self._empty_views(run) for run in runs]
         images = [image for run in runs for image in run.images]
         chain = self._chain.extended_for(images)
         if chain != self._chain:
             self._chain = chain
             self._pipeline = None
+        first, *others = (run.images[0].view_sizes() for run in runs)
+        if len(first) == 1 and all(other == first for other in others):
+            block = self._decode_to_one_size(images)
+            return [[view] for view in block.split_with_sizes([len(run.images) for run in runs])]
+        decoded = [self._empty_views(run.images) for run in runs]
         targets = (of_image for views in decoded for of_image in zip(*views, strict=True))
         for call in split_into_calls(images):
-            outputs = self._run(images[call])
-            is_all_of_one_run = len(runs) == 1 and len(outputs[-1]) == len(images)
-            if is_all_of_one_run and len(decoded[0]) == 1 and outputs[-1].is_dense_tensor():
-                self._copy_out([(outputs[-1].as_tensor(), decoded[0][0])])
-            else:
-                self._copy_out(_image_by_image(outputs, targets))
+            self._copy_out(_image_by_image(self._run(images[call]), targets))
         return decoded
 
     def close(self) -> None:
@@ -60,10 +59,22 @@ class DaliBackend:
             backend.ReleaseUnusedMemory()
             self._holds_memory = False
 
-    def _empty_views(self, run: Run) -> Views:
+    def _decode_to_one_size(self, images: Sequence[EncodedImage]) -> torch.Tensor:
+        """Then a call's pictures can leave DALI in one copy."""
+        (block,) = self._empty_views(images)
+        for call in split_into_calls(images):
+            pictures = self._run(images[call])[-1]
+            if pictures.is_dense_tensor():
+                self._copy_out([(pictures.as_tensor(), block[call])])
+            else:
+                self._copy_out(zip(pictures, block[call], strict=True))
+        return block
+
+    def _empty_views(self, images: Sequence[EncodedImage]) -> Views:
+        """For images whose views have the same sizes."""
         return [
-            torch.empty((len(run.images), height, width, 3), dtype=torch.uint8, device=self._device)
-            for height, width in run.images[0].view_sizes()
+            torch.empty((len(images), height, width, 3), dtype=torch.uint8, device=self._device)
+            for height, width in images[0].view_sizes()
         ]
 
     def _run(self, images: Sequence[EncodedImage]) -> Sequence[Any]:
