@@ -1,13 +1,15 @@
 """Fills a batch's pixel tensor on background threads: lay out, decode, finish."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 import torch
 
 from gpucache._numbers import ceil_div
-from gpucache.decode.backends.protocol import Backend, BackendOptions
+from gpucache.decode.backends.protocol import Backend, BackendOptions, Views
 from gpucache.decode.backends.table import open_backends
+from gpucache.decode.backlog import Backlog
 from gpucache.decode.finish import Finisher, finish_padding
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.layout import Placed, Run, lay_out, runs_of
@@ -34,6 +36,7 @@ class Engine:
             filter=pixels.filter, stream=self._stream, threads=threads.count, largest_pixels=largest_pixels
         )
         self._chosen, self._reference = open_backends(backend, options)
+        self._backlog = Backlog(self._chosen)
         with self._stream.active():
             self._finisher = Finisher(pixels, self._stream.device)
 
@@ -61,7 +64,10 @@ class Engine:
                 accepted.append(placed)
             else:
                 refused.append(placed)
-        futures = self._submit(self._chosen, accepted, targets)
+        if self._chosen.serial:
+            futures = self._submit_serial(accepted, targets)
+        else:
+            futures = self._submit(self._chosen, accepted, targets)
         futures += self._submit(self._reference, refused, targets)
 
         if pixels.mask_key is not None:
@@ -76,17 +82,22 @@ class Engine:
         """Free the backend's memory. The threads must have been shut down."""
         self._chosen.close()
 
+    def _submit_serial(self, images: list[Placed], targets: _Targets) -> list[Future[Queued]]:
+        if not images:
+            return []
+        runs = runs_of(images, longest=len(images))
+        return [self._threads.submit_serial(self._fill, runs, self._backlog.add(runs), targets)]
+
     def _submit(self, backend: Backend, images: list[Placed], targets: _Targets) -> list[Future[Queued]]:
         if not images:
             return []
-        if backend.serial:
-            runs = runs_of(images, longest=len(images))
-            return [self._threads.submit_serial(self._fill, backend, runs, targets)]
         images_per_thread = ceil_div(len(images), self._threads.for_next_batch())
         runs = runs_of(images, longest=images_per_thread, most_pixels=_MOST_PIXELS_IN_A_RUN)
-        return [self._threads.submit(self._fill, backend, [run], targets) for run in runs]
+        return [
+            self._threads.submit(self._fill, [run], partial(backend.decode, [run]), targets) for run in runs
+        ]
 
-    def _fill(self, backend: Backend, runs: Sequence[Run], targets: _Targets) -> None:
-        for run, views in zip(runs, backend.decode(runs), strict=True):
+    def _fill(self, runs: Sequence[Run], decode: Callable[[], list[Views]], targets: _Targets) -> None:
+        for run, views in zip(runs, decode(), strict=True):
             for cells in targets:
                 self._finisher.finish(run, views, cells)

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from gpucache import DecodeError, GpuCachedLoader
+from gpucache.decode import backlog
 from gpucache.decode.backends import table
 from gpucache.decode.backends.cpu import CpuBackend
 from gpucache.decode.jobs import NO_SAMPLE
@@ -98,6 +99,7 @@ def as_png(image, pixels):
 @pytest.fixture
 def offer(monkeypatch):
     """Puts a class in the table, as the first choice on a CPU. Returns the list of its instances."""
+    monkeypatch.setattr(backlog, "_MOST_IMAGES_TOGETHER", 0)  # so that its calls are the batches
 
     def put(kind):
         instances = []

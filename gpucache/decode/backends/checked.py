@@ -19,7 +19,7 @@ class CheckedBackend:
     """Before its first batch, the candidate must match the reference on the probes.
 
     If it does not, the reference takes over with a warning; without `may_fall_back` that is a DecodeError.
-    A batch that fails later is redone by the reference, with a warning.
+    A call that fails later is redone by the reference, with a warning.
     """
 
     def __init__(self, candidate: Backend, reference: Backend, *, may_fall_back: bool) -> None:
@@ -87,7 +87,7 @@ class CheckedBackend:
         )
         self._failures_in_a_row += 1
         if self._may_fall_back and self._failures_in_a_row == _MOST_FAILURES_IN_A_ROW:
-            self._abandon(f"failed on {_MOST_FAILURES_IN_A_ROW} batches in a row")
+            self._abandon(f"failed {_MOST_FAILURES_IN_A_ROW} times in a row")
 
     def _abandon(self, fault: str) -> None:
         if self._candidate.serial or not self._checked:  # otherwise another thread may be inside it

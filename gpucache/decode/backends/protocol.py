@@ -42,7 +42,7 @@ class Backend(Protocol):
 
     @property
     def serial(self) -> bool:
-        """True to get a batch's runs in one call, on one thread. False to get one run a call, on many."""
+        """True to get whole batches' runs in a call, on one thread. False to get one run a call, on many."""
 
     def accepts(self, image: EncodedImage) -> bool: ...
 

@@ -1,0 +1,121 @@
+"""Batches that wait for DALI share a call of it, and each still gets its own pixels and its own errors."""
+
+import threading
+
+import pytest
+import torch
+
+from gpucache import CachedDataset, Collator, DecodeError, Decoder, GpuCachedLoader
+from gpucache.decode.backends import table
+from gpucache.decode.backends.cpu import CpuBackend
+from gpucache.decode.backends.dali import DaliBackend
+from gpucache.decode.backlog import Backlog
+from gpucache.decode.jobs import NO_SAMPLE
+from gpucache.decode.layout import Run
+from tests.support import models
+from tests.support.data import build, save_picture, visualglm_rows
+
+pytest.importorskip("nvidia.dali")
+
+PREFETCH = 4
+
+
+def samples_in(runs):
+    return [image.sample_id for run in runs for image in run.images]
+
+
+@pytest.fixture
+def behind(monkeypatch):
+    """A loader whose first batch keeps DALI busy until the next three wait, and the samples of its calls."""
+
+    def open_loader(cache, batch_size, fails_on=None):
+        calls, has_begun, three_wait = [], threading.Event(), threading.Event()
+
+        class Busy(DaliBackend):
+            def accepts(self, image):
+                if image.sample_id == batch_size:
+                    assert has_begun.wait(60)
+                if image.sample_id == PREFETCH * batch_size:  # of a fifth batch, which is kept from DALI
+                    three_wait.set()
+                return image.sample_id < PREFETCH * batch_size
+
+            def decode(self, runs):
+                has_begun.set()
+                assert three_wait.wait(60)
+                samples = samples_in(runs)
+                if NO_SAMPLE not in samples:
+                    calls.append(samples)
+                if fails_on in samples:
+                    raise RuntimeError("cannot decode it")
+                return super().decode(runs)
+
+        monkeypatch.setitem(table.BACKENDS, "busy", table.BackendKind(open=Busy))
+        options = {"shuffle": False, "device": "cpu", "backend": "busy", "prefetch": PREFETCH}
+        return GpuCachedLoader(cache, batch_size=batch_size, **options), calls
+
+    return open_loader
+
+
+@pytest.mark.filterwarnings("error:The dali backend")
+@pytest.mark.parametrize("model", ["llava", "qwen2", "smolvlm"], ids=["one size", "many", "two views"])
+def test_batches_that_share_a_call_get_the_pixels_that_each_gets_alone(tmp_path, behind, model):
+    names = [save_picture(tmp_path / f"{n}.jpg", 60 + 15 * n, 200 - 11 * n, seed=n) for n in range(10)]
+    rows = [{"image": name, "prompt": "p", "response": "r"} for name in names]
+    dataset = CachedDataset(build(tmp_path, rows, model=models.processor(model)))
+    loader, calls = behind(dataset, batch_size=2)
+    batches = list(loader)
+    assert calls == [[0, 1], [2, 3, 4, 5, 6, 7]]
+    alone = Decoder(dataset, backend="dali", device="cpu")
+    for batch in batches[:PREFETCH]:
+        expected = alone(Collator(dataset)([dataset[sample] for sample in batch.sample_ids]))
+        assert torch.equal(batch["pixel_values"], expected["pixel_values"])
+
+
+def test_a_shared_call_has_at_most_64_images(tmp_path, behind):
+    loader, calls = behind(build(tmp_path, visualglm_rows(tmp_path, 4 * 22 + 1)), batch_size=22)
+    list(loader)
+    assert [len(samples) for samples in calls] == [22, 44, 22]
+
+
+@pytest.mark.filterwarnings("ignore:The dali backend failed")
+def test_an_error_comes_with_its_own_batch_and_not_with_an_earlier_one(visualglm_cache, behind, monkeypatch):
+    def fail_too(backend, runs, decode=CpuBackend.decode):
+        if 5 in samples_in(runs):
+            raise DecodeError("sample 5 is beyond the reference too")
+        return decode(backend, runs)
+
+    monkeypatch.setattr(CpuBackend, "decode", fail_too)
+    loader, calls = behind(visualglm_cache, batch_size=2, fails_on=5)
+    batches = iter(loader)
+    assert [next(batches).sample_ids for _ in range(2)] == [[0, 1], [2, 3]]
+    with pytest.raises(DecodeError, match="sample 5"):
+        next(batches)
+    assert calls[1] == [2, 3, 4, 5, 6, 7]
+
+
+class Echo:
+    """Its images are numbers, and so are their pictures."""
+
+    def __init__(self):
+        self.calls = []
+
+    def decode(self, runs):
+        self.calls.append([run.images for run in runs])
+        return self.calls[-1]
+
+
+def test_a_batch_whose_work_was_dropped_is_not_decoded():
+    backend = Echo()
+    backlog = Backlog(backend)
+    first, dropped, last = (backlog.add([Run([number], 0)]) for number in range(3))
+    del dropped
+    assert (first(), last()) == ([[0]], [[2]])
+    assert backend.calls == [[[0], [2]]]
+
+
+def test_batches_from_several_threads_may_be_decoded_out_of_order_and_still_once_each():
+    backend = Echo()
+    backlog = Backlog(backend)
+    large, small, other = (backlog.add([Run(images, 0)]) for images in ([0] * 64, [1], [2]))
+    assert (small(), large(), other()) == ([[1]], [[0] * 64], [[2]])
+    assert backend.calls == [[[1]], [[0] * 64], [[2]]]
