@@ -55,23 +55,30 @@ class Pass(NamedTuple):
 
 
 Passes = tuple[tuple[Pass, Pass], ...]  # two for each resize
+# An image's height, width, orientation and resizes, from which its passes follow.
+Shape = tuple[int, int, int, tuple[Resize, ...]]
 
 
 def crops(geometry: Geometry) -> bool:
     return any(resize.box != WHOLE for resize in geometry.resizes)
 
 
+def shape_of(image: EncodedImage) -> Shape:
+    resizes = tuple(image.geometry.resizes)  # a user's recipe may give a list
+    return image.height, image.width, image.orientation, resizes
+
+
 def passes(image: EncodedImage) -> Passes:
+    return passes_for(shape_of(image))
+
+
+@functools.lru_cache(REMEMBERED_SIZES)
+def passes_for(shape: Shape) -> Passes:
     """Each resize as two passes in Pillow's order.
 
     Pillow clips to 8 bits between its passes, so on text and line art the other order is off by 4 levels.
     """
-    resizes = tuple(image.geometry.resizes)  # a user's recipe may give a list
-    return _passes(image.height, image.width, image.orientation, resizes)
-
-
-@functools.lru_cache(REMEMBERED_SIZES)
-def _passes(height: int, width: int, orientation: int, resizes: tuple[Resize, ...]) -> Passes:
+    height, width, orientation, resizes = shape
     if orientation >= FIRST_TRANSPOSED:
         height, width = width, height
     found = []

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gpucache.decode.backends.dali_install import installed_build
 from gpucache.decode.backends.dali_memory import buffer_arguments
-from gpucache.decode.jobs import EncodedImage, Passes, crops, passes
+from gpucache.decode.jobs import EncodedImage, Shape, crops, passes_for, shape_of
 from gpucache.recipes.geometry import REMEMBERED_SIZES, Filter
 
 
@@ -105,7 +105,7 @@ def graph_inputs(chain: Chain, images: Sequence[EncodedImage]) -> dict[str, Any]
 
     # DALI would ask each array whether it is one of several other things.
     inputs: dict[str, Any] = {"encoded": [TensorCPU(image.data) for image in images]}
-    by_image = [_pass_inputs(image.height, image.width, passes(image), chain.resizes) for image in images]
+    by_image = [_pass_inputs(shape_of(image), chain.resizes) for image in images]
     table = np.array(by_image)  # image, pass, field, axis
     for number in range(2 * chain.resizes):
         for field, name in enumerate(chain.fields):
@@ -114,10 +114,11 @@ def graph_inputs(chain: Chain, images: Sequence[EncodedImage]) -> dict[str, Any]
 
 
 @functools.lru_cache(REMEMBERED_SIZES)
-def _pass_inputs(height: int, width: int, resizes: Passes, resizes_in_graph: int) -> NDArray[np.float32]:
+def _pass_inputs(shape: Shape, resizes_in_graph: int) -> NDArray[np.float32]:
+    height, width, _, _ = shape
     size: list[float] = [height, width]
     inputs = []
-    for resize in resizes:
+    for resize in passes_for(shape):
         for one_pass in resize:
             size, start, stop = size.copy(), [0.0, 0.0], [1.0, 1.0]
             size[one_pass.axis] = one_pass.size

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gpucache._numbers import clamp
-from gpucache.decode.jobs import EncodedImage, Passes, passes
+from gpucache.decode.jobs import EncodedImage, Shape, passes_for, shape_of
 from gpucache.recipes.geometry import REMEMBERED_SIZES
 
 MOST_IMAGES_PER_CALL = 64
@@ -41,7 +41,7 @@ def split_into_calls(images: Sequence[EncodedImage]) -> Iterator[slice]:
     """Consecutive stretches of `images`, each within the limits of one call or else a single image."""
     start = call_bytes = 0
     for number, image in enumerate(images):
-        image_bytes = _working_bytes(image.height, image.width, passes(image))
+        image_bytes = _working_bytes(shape_of(image))
         full = number - start == MOST_IMAGES_PER_CALL or call_bytes + image_bytes > _MOST_BYTES_PER_CALL
         if full and number > start:
             yield slice(start, number)
@@ -51,12 +51,13 @@ def split_into_calls(images: Sequence[EncodedImage]) -> Iterator[slice]:
 
 
 @functools.lru_cache(REMEMBERED_SIZES)
-def _working_bytes(height: int, width: int, resizes: Passes) -> int:
+def _working_bytes(shape: Shape) -> int:
     """Every operator keeps its RGB output, and the running resize a float32 copy of its smaller side."""
+    height, width, _, _ = shape
     size = [height, width]
     kept_pixels = pixels = height * width
     float_pixels = 0
-    for resize in resizes:
+    for resize in passes_for(shape):
         for one_pass in resize:
             size[one_pass.axis] = one_pass.size
             pixels_before, pixels = pixels, math.prod(size)
