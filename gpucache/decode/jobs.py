@@ -69,16 +69,16 @@ def shape_of(image: EncodedImage) -> Shape:
 
 
 def passes(image: EncodedImage) -> Passes:
-    return passes_for(shape_of(image))
+    # Not by way of `shape_of`: the cpu backend asks for each picture, while it holds the GIL.
+    return passes_for(image.height, image.width, image.orientation, tuple(image.geometry.resizes))
 
 
 @functools.lru_cache(REMEMBERED_SIZES)
-def passes_for(shape: Shape) -> Passes:
+def passes_for(height: int, width: int, orientation: int, resizes: tuple[Resize, ...]) -> Passes:
     """Each resize as two passes in Pillow's order.
 
     Pillow clips to 8 bits between its passes, so on text and line art the other order is off by 4 levels.
     """
-    height, width, orientation, resizes = shape
     if orientation >= FIRST_TRANSPOSED:
         height, width = width, height
     found = []

@@ -118,7 +118,7 @@ def _pass_inputs(shape: Shape, resizes_in_graph: int) -> NDArray[np.float32]:
     height, width, _, _ = shape
     size: list[float] = [height, width]
     inputs = []
-    for resize in passes_for(shape):
+    for resize in passes_for(*shape):
         for one_pass in resize:
             size, start, stop = size.copy(), [0.0, 0.0], [1.0, 1.0]
             size[one_pass.axis] = one_pass.size

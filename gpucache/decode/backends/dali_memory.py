@@ -57,7 +57,7 @@ def _working_bytes(shape: Shape) -> int:
     size = [height, width]
     kept_pixels = pixels = height * width
     float_pixels = 0
-    for resize in passes_for(shape):
+    for resize in passes_for(*shape):
         for one_pass in resize:
             size[one_pass.axis] = one_pass.size
             pixels_before, pixels = pixels, math.prod(size)
