@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from gpucache.decode.jobs import FIRST_TRANSPOSED, FLIPS
 from gpucache.decode.layout import Run
 from gpucache.decode.normalisers import fastest_normaliser
+from gpucache.decode.views import upright
 from gpucache.recipes.geometry import Pixels
 
 
@@ -65,11 +65,3 @@ def finish_padding(cells: torch.Tensor, mask: torch.Tensor, real_cells: int) -> 
     cells[real_cells:] = 0
     mask[:real_cells] = 1
     mask[real_cells:] = 0
-
-
-def upright(pictures: torch.Tensor, orientation: int) -> torch.Tensor:
-    if orientation >= FIRST_TRANSPOSED:
-        pictures = pictures.transpose(1, 2)
-    if FLIPS[orientation]:
-        pictures = pictures.flip([axis + 1 for axis in FLIPS[orientation]])
-    return pictures

@@ -6,9 +6,9 @@ import torch
 
 from gpucache.decode.backends.protocol import BackendOptions
 from gpucache.decode.backends.table import open_backends
-from gpucache.decode.finish import upright
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.layout import Run
+from gpucache.decode.views import upright
 
 
 class WholeDecoder:
