@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { CHANNELS = 3, AXES_OF_A_CELL = 4 };
+enum { CHANNELS = 3 };
 
 typedef struct {
     float scale, shift;
@@ -64,66 +64,107 @@ normalise_cell(const uint8_t *from, Axes from_steps, float *to, Axes to_steps, A
     }
 }
 
-/* Goes through the axes from `axis` on, until only a cell's are left. */
-static void
-normalise_cells(const Py_buffer *levels, const Factors *by_channel, const Py_buffer *out,
-                int axis, const uint8_t *from, char *to)
+/* Where the pictures go, and how. */
+typedef struct {
+    Py_buffer cells;
+    Py_buffer factors;
+    int merge;
+} Target;
+
+/* Fills the cells from `to` on, and returns the one after them. */
+static char *
+normalise_picture(const Py_buffer *picture, const Target *target, char *to)
 {
-    if (out->ndim - axis == AXES_OF_A_CELL) {
-        normalise_cell(from, axes_from(levels->strides + axis, 1),
-                       (float *)to, axes_from(out->strides + axis, sizeof(float)),
-                       axes_from(out->shape + axis, 1), by_channel);
-        return;
+    Axes from_steps = {.channel = picture->strides[0], .y = picture->strides[1], .x = picture->strides[2]};
+    Axes to_steps = axes_from(target->cells.strides + 1, sizeof(float));
+    Axes cell = axes_from(target->cells.shape + 1, 1);
+    int merge = target->merge;
+    for (Py_ssize_t band = 0; band < picture->shape[1]; band += merge * cell.y) {
+        for (Py_ssize_t square = 0; square < picture->shape[2]; square += merge * cell.x) {
+            for (Py_ssize_t top = band; top < band + merge * cell.y; top += cell.y) {
+                for (Py_ssize_t left = square; left < square + merge * cell.x; left += cell.x) {
+                    const uint8_t *from = (uint8_t *)picture->buf + top * from_steps.y + left * from_steps.x;
+                    normalise_cell(from, from_steps, (float *)to, to_steps, cell, target->factors.buf);
+                    to += target->cells.strides[0];
+                }
+            }
+        }
     }
-    for (Py_ssize_t place = 0; place < out->shape[axis]; place++) {
-        normalise_cells(levels, by_channel, out, axis + 1, from, to);
-        from += levels->strides[axis];
-        to += out->strides[axis];
-    }
+    return to;
 }
 
 /* What is wrong with the arguments, or NULL. */
 static const char *
-fault_of(const Py_buffer *levels, const Py_buffer *factors, const Py_buffer *out)
+fault_of(const Py_buffer *pictures, Py_ssize_t count, const Target *target)
 {
-    /* NumPy gives an array that is not aligned another format. */
-    if (strcmp(levels->format, "B") != 0 || strcmp(out->format, "f") != 0)
-        return "levels must be uint8, and out float32";
+    const Py_buffer *cells = &target->cells, *factors = &target->factors;
     if (strcmp(factors->format, "f") != 0 || factors->len != CHANNELS * sizeof(Factors))
         return "factors must be a float32 scale and shift for each channel";
-    int channel_axis = out->ndim - AXES_OF_A_CELL, frame_axis = channel_axis + 1;
-    if (channel_axis < 0 || levels->ndim != out->ndim || out->shape[channel_axis] != CHANNELS)
-        return "levels and out must both end in (3 channels, frame, y, x)";
-    for (int axis = 0; axis < out->ndim; axis++) {
-        if (levels->shape[axis] != (axis == frame_axis ? 1 : out->shape[axis]))
-            return "levels must have the shape of out, but for a single frame";
+    /* NumPy gives an array that is not aligned another format. */
+    if (strcmp(cells->format, "f") != 0 || cells->ndim != 5 || cells->shape[1] != CHANNELS)
+        return "cells must be float32, of (cell, 3 channels, frame, y, x)";
+    Axes cell = axes_from(cells->shape + 1, 1);
+    if (target->merge < 1 || cell.y < 1 || cell.x < 1)
+        return "merge and a cell's edges must be positive";
+
+    Py_ssize_t cells_filled = 0;
+    for (const Py_buffer *picture = pictures; picture < pictures + count; picture++) {
+        if (strcmp(picture->format, "B") != 0 || picture->ndim != 3 || picture->shape[0] != CHANNELS)
+            return "a picture must be uint8, of (3 channels, height, width)";
+        Py_ssize_t height = picture->shape[1], width = picture->shape[2];
+        if (height % (target->merge * cell.y) != 0 || width % (target->merge * cell.x) != 0)
+            return "a picture's edges must be multiples of merge times a cell's";
+        cells_filled += (height / cell.y) * (width / cell.x);
     }
-    return NULL;
+    return cells_filled == cells->shape[0] ? NULL : "the pictures must fill the cells exactly";
+}
+
+/* Sets an exception if it fails. */
+static void
+normalise_pictures(PyObject *arrays, const Target *target)
+{
+    Py_ssize_t count = PyList_GET_SIZE(arrays), opened = 0;
+    Py_buffer *pictures = PyMem_New(Py_buffer, count);
+    if (pictures == NULL) {
+        PyErr_NoMemory();
+        return;
+    }
+    for (; opened < count; opened++) {
+        PyObject *array = PyList_GetItem(arrays, opened);
+        if (array == NULL || PyObject_GetBuffer(array, &pictures[opened], PyBUF_RECORDS_RO) != 0)
+            goto release;
+    }
+    const char *fault = fault_of(pictures, count, target);
+    if (fault != NULL) {
+        PyErr_SetString(PyExc_ValueError, fault);
+        goto release;
+    }
+
+    Py_BEGIN_ALLOW_THREADS
+    char *to = target->cells.buf;
+    for (Py_ssize_t number = 0; number < count; number++)
+        to = normalise_picture(&pictures[number], target, to);
+    Py_END_ALLOW_THREADS
+
+release:
+    while (opened > 0)
+        PyBuffer_Release(&pictures[--opened]);
+    PyMem_Free(pictures);
 }
 
 static PyObject *
 normalise(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *levels_array, *factors_array, *out_array;
-    if (!PyArg_ParseTuple(arguments, "OOO", &levels_array, &factors_array, &out_array))
+    PyObject *pictures, *factors, *cells;
+    Target target = {0};
+    if (!PyArg_ParseTuple(arguments, "O!iOO", &PyList_Type, &pictures, &target.merge, &factors, &cells))
         return NULL;
 
-    Py_buffer levels = {0}, factors = {0}, out = {0};
-    if (PyObject_GetBuffer(levels_array, &levels, PyBUF_RECORDS_RO) == 0
-        && PyObject_GetBuffer(factors_array, &factors, PyBUF_CONTIG_RO | PyBUF_FORMAT) == 0
-        && PyObject_GetBuffer(out_array, &out, PyBUF_RECORDS) == 0) {
-        const char *fault = fault_of(&levels, &factors, &out);
-        if (fault != NULL)
-            PyErr_SetString(PyExc_ValueError, fault);
-        else {
-            Py_BEGIN_ALLOW_THREADS
-            normalise_cells(&levels, factors.buf, &out, 0, levels.buf, out.buf);
-            Py_END_ALLOW_THREADS
-        }
-    }
-    PyBuffer_Release(&levels);
-    PyBuffer_Release(&factors);
-    PyBuffer_Release(&out);
+    if (PyObject_GetBuffer(factors, &target.factors, PyBUF_CONTIG_RO | PyBUF_FORMAT) == 0
+        && PyObject_GetBuffer(cells, &target.cells, PyBUF_RECORDS) == 0)
+        normalise_pictures(pictures, &target);
+    PyBuffer_Release(&target.factors);
+    PyBuffer_Release(&target.cells);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 

@@ -3,5 +3,10 @@ from numpy.typing import NDArray
 
 from gpucache._numbers import Bytes
 
-def normalise(levels: Bytes, factors: NDArray[np.float32], out: NDArray[np.float32], /) -> None:
-    """As `Normaliser.normalise`. `factors` is (channel, 2): each one's scale and shift."""
+def normalise(
+    pictures: list[Bytes], merge: int, factors: NDArray[np.float32], cells: NDArray[np.float32], /
+) -> None:
+    """As `Normaliser.normalise`, for upright (3, height, width) pictures with any strides.
+
+    `factors` is (channel, 2): each one's scale and shift.
+    """

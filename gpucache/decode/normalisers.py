@@ -7,26 +7,45 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gpucache.decode.views import upright, upright_planes
 from gpucache.recipes.geometry import Pixels
 
 
 class Normaliser(Protocol):
-    def normalise(self, levels: torch.Tensor, out: torch.Tensor) -> None:
-        """Both end in (channel, frame, y, x), with any strides. `out` is float32; `levels` has one frame."""
+    def normalise(self, pictures: torch.Tensor, orientation: int, cells: torch.Tensor) -> None:
+        """Turn the pictures upright, and cut them into the float32 (cell, channel, frame, y, x) `cells`.
+
+        A square is merge x merge cells, and a band is the squares that lie side by side. Cells are listed by
+        picture, band and square, and within a square line by line.
+        """
 
 
 class TorchNormaliser:
     def __init__(self, pixels: Pixels, device: torch.device) -> None:
+        self._pixels = pixels
         factors = torch.from_numpy(_factors(pixels)).to(device)
         self._scale = factors[:, 0].reshape(3, 1, 1, 1)
         self._shift = factors[:, 1].reshape(3, 1, 1, 1)
 
-    def normalise(self, levels: torch.Tensor, out: torch.Tensor) -> None:
+    def normalise(self, pictures: torch.Tensor, orientation: int, cells: torch.Tensor) -> None:
+        levels = self._cut_into_cells(upright(pictures, orientation))
+        out = cells.unflatten(0, levels.shape[:-4])
         out.copy_(levels)
         if out.is_cpu:  # where addcmul has no vector code for two repeated operands
             out.mul_(self._scale).add_(self._shift)
         else:
             torch.addcmul(self._shift, out, self._scale, out=out)
+
+    def _cut_into_cells(self, pictures: torch.Tensor) -> torch.Tensor:
+        """A view of the pictures whose order is that of the cells."""
+        cell_height, cell_width = self._pixels.cell
+        merge = self._pixels.merge
+        images, height, width, _ = pictures.shape
+        bands, squares = height // (merge * cell_height), width // (merge * cell_width)
+        # The frames are all alike, so one stands for them.
+        split = pictures[..., :3].view(images, bands, merge, cell_height, squares, merge, cell_width, 3, 1)
+        image, band, cell_down, y, square, cell_across, x, channel, frame = range(9)
+        return split.permute(image, band, square, cell_down, cell_across, channel, frame, y, x)
 
 
 class CompiledNormaliser:
@@ -36,10 +55,11 @@ class CompiledNormaliser:
         from gpucache.decode._normalise import normalise
 
         self._normalise = normalise
+        self._merge = pixels.merge
         self._factors = _factors(pixels)
 
-    def normalise(self, levels: torch.Tensor, out: torch.Tensor) -> None:
-        self._normalise(levels.numpy(), self._factors, out.numpy())
+    def normalise(self, pictures: torch.Tensor, orientation: int, cells: torch.Tensor) -> None:
+        self._normalise(upright_planes(pictures, orientation), self._merge, self._factors, cells.numpy())
 
 
 def _factors(pixels: Pixels) -> NDArray[np.float32]:

@@ -100,28 +100,35 @@ def test_a_recipes_mean_and_std_may_be_any_three_numbers(written_as):
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"levels": np.zeros((3, 1, 2, 5), np.int8)},
-        {"levels": np.zeros((3, 1, 2, 4), np.uint8)},
-        {"levels": np.zeros((3, 2, 2, 5), np.uint8)},
-        {"levels": np.zeros((1, 3, 1, 2, 5), np.uint8)},
-        {"levels": np.zeros((4, 1, 2, 5), np.uint8), "out": np.zeros((4, 2, 2, 5), np.float32)},
-        {"levels": np.zeros((2, 5), np.uint8), "out": np.zeros((2, 5), np.float32)},
+        {"pictures": [np.zeros((3, 4, 10), np.int8)]},
+        {"pictures": [np.zeros((4, 4, 10), np.uint8)]},
+        {"pictures": [np.zeros((3, 4, 10, 1), np.uint8)]},
+        {"pictures": [np.zeros((3, 5, 10), np.uint8)]},
+        {"pictures": [np.zeros((3, 4, 11), np.uint8)]},
+        {"pictures": [np.zeros((3, 2, 20), np.uint8)]},  # as many cells, but in no whole square
+        {"pictures": [np.zeros((3, 4, 10), np.uint8)] * 2},
+        {"pictures": []},
+        {"merge": 0},
         {"factors": np.ones((2, 2), np.float32)},
         {"factors": np.ones((3, 1), np.float64)},
         {"factors": np.ones((3, 4), np.float32)[:, ::2]},
-        {"out": np.zeros((3, 2, 2, 5), np.float16)},
-        {"out": np.zeros((3, 2, 2, 5), "u1, f4")["f1"]},  # five bytes apart
-        {"out": np.broadcast_to(np.float32(0), (3, 2, 2, 5))},
+        {"cells": np.zeros((4, 3, 2, 2, 5), np.float16)},
+        {"cells": np.zeros((4, 3, 2, 2, 5), "u1, f4")["f1"]},  # five bytes apart
+        {"cells": np.zeros((4, 2, 2, 2, 5), np.float32)},
+        {"cells": np.zeros((4, 3, 2, 0, 5), np.float32)},
+        {"cells": np.zeros((4, 3, 2, 5), np.float32)},
+        {"cells": np.broadcast_to(np.float32(0), (4, 3, 2, 2, 5))},
     ],
 )
 def test_the_compiled_loop_refuses_arrays_that_do_not_fit_together(compiled, wrong):
     right = {
-        "levels": np.zeros((3, 1, 2, 5), np.uint8),
+        "pictures": [np.zeros((3, 4, 10), np.uint8)],
+        "merge": 2,
         "factors": np.ones((3, 2), np.float32),
-        "out": np.zeros((3, 2, 2, 5), np.float32),
+        "cells": np.zeros((4, 3, 2, 2, 5), np.float32),
     }
     with pytest.raises(ValueError, match=r"must|contiguous|read-only"):
         compiled(*{**right, **wrong}.values())
-    assert not right["out"].any()
+    assert not right["cells"].any()
     compiled(*right.values())
-    assert (right["out"] == 1).all()
+    assert (right["cells"] == 1).all()
