@@ -10,6 +10,7 @@ import torch
 
 from gpucache.decode.layout import Run
 from gpucache.decode.normalisers import fastest_normaliser
+from gpucache.decode.views import Pictures
 from gpucache.recipes.geometry import Pixels
 
 
@@ -25,8 +26,8 @@ class Finisher:
             return canvas.view(-1, pixels.frames, *pixels.cell, 3).movedim(-1, 1)
         return canvas.view(-1, 3, pixels.frames, *pixels.cell)
 
-    def finish(self, run: Run, views: Sequence[torch.Tensor], cells: torch.Tensor) -> None:
-        """Write a run's uint8 (images, height, width, channels) views into the batch's cells."""
+    def finish(self, run: Run, views: Sequence[Pictures], cells: torch.Tensor) -> None:
+        """Write a run's views into the batch's cells."""
         start = run.first_cell
         for view in views:
             stop = start + math.prod(view.shape[:3]) // math.prod(self._pixels.cell)
@@ -35,7 +36,7 @@ class Finisher:
         if self._pixels.cells_per_image:  # only an image that needs no padding has another after it in a run
             cells[start : run.first_cell + len(run.images) * self._pixels.cells_per_image] = 0
 
-    def _write(self, pictures: torch.Tensor, orientation: int, out: torch.Tensor) -> None:
+    def _write(self, pictures: Pictures, orientation: int, out: torch.Tensor) -> None:
         # Half precision is rounded once, at the end.
         values = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
         self._normaliser.normalise(pictures, orientation, values)

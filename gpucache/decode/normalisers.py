@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpucache.decode.views import upright, upright_planes
+from gpucache.decode.views import Pictures, as_tensor, upright, upright_planes
 from gpucache.recipes.geometry import Pixels
 
 
 class Normaliser(Protocol):
-    def normalise(self, pictures: torch.Tensor, orientation: int, cells: torch.Tensor) -> None:
+    def normalise(self, pictures: Pictures, orientation: int, cells: torch.Tensor) -> None:
         """Turn the pictures upright, and cut them into the float32 (cell, channel, frame, y, x) `cells`.
 
         A square is merge x merge cells, and a band is the squares that lie side by side. Cells are listed by
@@ -27,8 +27,8 @@ class TorchNormaliser:
         self._scale = factors[:, 0].reshape(3, 1, 1, 1)
         self._shift = factors[:, 1].reshape(3, 1, 1, 1)
 
-    def normalise(self, pictures: torch.Tensor, orientation: int, cells: torch.Tensor) -> None:
-        levels = self._cut_into_cells(upright(pictures, orientation))
+    def normalise(self, pictures: Pictures, orientation: int, cells: torch.Tensor) -> None:
+        levels = self._cut_into_cells(upright(as_tensor(pictures), orientation))
         out = cells.unflatten(0, levels.shape[:-4])
         out.copy_(levels)
         if out.is_cpu:  # where addcmul has no vector code for two repeated operands
@@ -58,7 +58,7 @@ class CompiledNormaliser:
         self._merge = pixels.merge
         self._factors = _factors(pixels)
 
-    def normalise(self, pictures: torch.Tensor, orientation: int, cells: torch.Tensor) -> None:
+    def normalise(self, pictures: Pictures, orientation: int, cells: torch.Tensor) -> None:
         self._normalise(upright_planes(pictures, orientation), self._merge, self._factors, cells.numpy())
 
 

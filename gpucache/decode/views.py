@@ -1,10 +1,42 @@
 """A run's uint8 pictures, on their way from a backend to whatever finishes them."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 
 from gpucache._numbers import Bytes
 from gpucache.decode.jobs import FIRST_TRANSPOSED, FLIPS
+from gpucache.decode.stream import SideStream
+
+
+@dataclass(frozen=True)
+class LoosePictures:
+    """Pictures of one size that are still where they were read. A CPU can finish them from there."""
+
+    all_planes: list[Bytes]  # each is (3, height, width)
+    stream: SideStream
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        channels, height, width = self.all_planes[0].shape
+        return len(self.all_planes), height, width, channels
+
+    def gathered(self) -> torch.Tensor:
+        """Planes stay planes, from which the finishing stage writes fastest."""
+        count, height, width, _ = self.shape
+        staged = self.stream.staging((3, count * height, width))
+        np.concatenate(self.all_planes, axis=1, out=staged.numpy())
+        return self.stream.upload(staged).view(3, count, height, width).permute(1, 2, 3, 0)
+
+
+# A tensor is (images, height, width, channels), on the stream's device. The channels are RGB, and a fourth is
+# ignored. Three may lie in planes.
+Pictures = torch.Tensor | LoosePictures
+
+
+def as_tensor(pictures: Pictures) -> torch.Tensor:
+    return pictures.gathered() if isinstance(pictures, LoosePictures) else pictures
 
 
 def upright(pictures: torch.Tensor, orientation: int) -> torch.Tensor:
@@ -15,11 +47,14 @@ def upright(pictures: torch.Tensor, orientation: int) -> torch.Tensor:
     return pictures
 
 
-def upright_planes(pictures: torch.Tensor, orientation: int) -> list[Bytes]:
+def upright_planes(pictures: Pictures, orientation: int) -> list[Bytes]:
     """Pictures on the host, each as (3, height, width). Nothing is copied."""
-    all_planes = list(pictures.numpy()[..., :3].transpose(0, 3, 1, 2))
+    if isinstance(pictures, LoosePictures):
+        all_planes = pictures.all_planes
+    else:
+        all_planes = list(pictures.numpy()[..., :3].transpose(0, 3, 1, 2))
     if orientation >= FIRST_TRANSPOSED:
         all_planes = [planes.swapaxes(1, 2) for planes in all_planes]
-    if FLIPS[orientation]:
-        all_planes = [np.flip(planes, [axis + 1 for axis in FLIPS[orientation]]) for planes in all_planes]
+    if axes := tuple(axis + 1 for axis in FLIPS[orientation]):
+        all_planes = [np.flip(planes, axes) for planes in all_planes]
     return all_planes

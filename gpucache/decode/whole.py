@@ -8,7 +8,7 @@ from gpucache.decode.backends.protocol import BackendOptions
 from gpucache.decode.backends.table import open_backends
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.layout import Run
-from gpucache.decode.views import upright
+from gpucache.decode.views import as_tensor, upright
 
 
 class WholeDecoder:
@@ -24,5 +24,6 @@ class WholeDecoder:
         pictures = []
         for image, run, is_accepted in zip(images, runs, accepted, strict=True):
             (view,) = next(from_chosen) if is_accepted else self._reference.decode([run])[0]
-            pictures.append(upright(view, image.orientation)[0, ..., :3].permute(2, 0, 1).contiguous())
+            picture = upright(as_tensor(view), image.orientation)[0]
+            pictures.append(picture[..., :3].permute(2, 0, 1).contiguous())
         return pictures

@@ -1,6 +1,7 @@
 """The finishing stage against plain loops, with torch and with the compiled loop."""
 
 import itertools
+import math
 import sys
 
 import numpy as np
@@ -13,6 +14,8 @@ from PIL import Image, ImageOps
 from gpucache.decode.finish import Finisher
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.layout import Run
+from gpucache.decode.stream import SideStream
+from gpucache.decode.views import LoosePictures
 from gpucache.recipes.geometry import CLIP_MEAN, CLIP_STD, Pixels
 
 CPU = torch.device("cpu")
@@ -32,7 +35,12 @@ HOLDINGS = {
     "packed": lambda rgb: rgb,
     "four bytes": lambda rgb: torch.cat([rgb, rgb[..., :1]], dim=-1),
     "planes": lambda rgb: rgb.movedim(-1, 0).contiguous().movedim(0, -1),
+    "loose": lambda rgb: LoosePictures([cropped_planes(picture) for picture in rgb.numpy()], SideStream(CPU)),
 }
+
+
+def cropped_planes(picture):
+    return np.pad(picture.transpose(2, 0, 1), 1)[1:-1, 1:-1, 1:-1]
 
 
 def turned(picture, orientation):
@@ -56,11 +64,11 @@ def cells_by_loops(picture, pixels):
 def finished(pixels, pictures, orientation, dtype):
     """Between two cells that are not theirs."""
     cell_values = 3 * pixels.frames * pixels.cell[0] * pixels.cell[1]
-    count = pictures[..., :3].numel() * pixels.frames // cell_values
+    count = math.prod(pictures.shape[:3]) // math.prod(pixels.cell)
     canvas = torch.full((count + 2, cell_values), UNTOUCHED, dtype=dtype)
     image = EncodedImage(None, *pictures.shape[1:3], orientation, None, sample_id=0)
     finisher = Finisher(pixels, CPU)
-    finisher.finish(Run([image] * len(pictures), first_cell=1), [pictures], finisher.cells_of(canvas))
+    finisher.finish(Run([image] * pictures.shape[0], first_cell=1), [pictures], finisher.cells_of(canvas))
     assert (canvas[[0, -1]] == UNTOUCHED).all()
     return canvas[1:-1]
 

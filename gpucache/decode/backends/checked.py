@@ -8,6 +8,7 @@ from gpucache.decode.backends.probes import probe_images
 from gpucache.decode.backends.protocol import Backend, Views
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.layout import Run
+from gpucache.decode.views import as_tensor
 from gpucache.errors import DecodeError
 
 GPU_TOLERANCE = 3.0  # levels of 255, as the mean over an image
@@ -101,6 +102,6 @@ class CheckedBackend:
 
 def _worst_difference(views: Views, expected_views: Views) -> float:
     return max(
-        (view[..., :3].float() - expected[..., :3]).abs().mean().item()
+        (as_tensor(view)[..., :3].float() - as_tensor(expected)[..., :3]).abs().mean().item()
         for view, expected in zip(views, expected_views, strict=True)
     )

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch
 
 from gpucache._numbers import Bytes
 from gpucache.decode.backends.protocol import BackendOptions, Views
@@ -11,6 +10,7 @@ from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage, passes
 from gpucache.decode.layout import Run
 from gpucache.decode.routes import plain_crop
+from gpucache.decode.views import LoosePictures
 from gpucache.errors import DecodeError
 from gpucache.store.planes import is_planes, planes_of
 
@@ -35,24 +35,21 @@ class CpuBackend:
     def _decode_run(self, images: Sequence[EncodedImage]) -> Views:
         ready = list(map(_ready_planes, images))
         if any(planes is not None for planes in ready):
-            return [self._as_planes(images, ready)]
+            all_planes = [
+                self._decoded_planes(image) if planes is None else planes
+                for image, planes in zip(images, ready, strict=True)
+            ]
+            return [LoosePictures(all_planes, self._stream)]
         views = [self._stream.staging((len(images), *size, 4)) for size in images[0].view_sizes()]
         self._decode_into(images, zip(*(view.numpy() for view in views), strict=True))
         return [self._stream.upload(view) for view in views]
 
-    def _as_planes(self, images: Sequence[EncodedImage], ready: list[Bytes | None]) -> torch.Tensor:
-        """Planes stay planes, from which the finishing stage writes fastest. Any others follow them."""
-        ((height, width),) = images[0].view_sizes()
-        all_planes = []
-        for image, planes in zip(images, ready, strict=True):
-            if planes is None:
-                pixels = np.empty((height, width, 4), np.uint8)
-                self._decode_into([image], [[pixels]])
-                planes = pixels.transpose(2, 0, 1)[:3]
-            all_planes.append(planes)
-        staged = self._stream.staging((3, len(images) * height, width))
-        np.concatenate(all_planes, axis=1, out=staged.numpy())
-        return self._stream.upload(staged).view(3, len(images), height, width).permute(1, 2, 3, 0)
+    def _decoded_planes(self, image: EncodedImage) -> Bytes:
+        """For one that must be resized, in a run of others that need not."""
+        (size,) = image.view_sizes()
+        pixels = np.empty((*size, 4), np.uint8)
+        self._decode_into([image], [[pixels]])
+        return pixels.transpose(2, 0, 1)[:3]
 
     def _decode_into(self, images: Sequence[EncodedImage], all_views: Iterable[Sequence[Bytes]]) -> None:
         all_steps = list(map(self._decoder.steps, images, all_views))

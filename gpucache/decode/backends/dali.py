@@ -48,7 +48,7 @@ class DaliBackend:
         targets = (of_image for views in decoded for of_image in zip(*views, strict=True))
         for call in split_into_calls(images):
             self._copy_out(_image_by_image(self._run(images[call]), targets))
-        return decoded
+        return list(decoded)
 
     def close(self) -> None:
         self._pipeline = None
@@ -70,7 +70,7 @@ class DaliBackend:
                 self._copy_out(zip(pictures, block[call], strict=True))
         return block
 
-    def _empty_views(self, images: Sequence[EncodedImage]) -> Views:
+    def _empty_views(self, images: Sequence[EncodedImage]) -> list[torch.Tensor]:
         """For images whose views have the same sizes."""
         return [
             torch.empty((len(images), height, width, 3), dtype=torch.uint8, device=self._device)

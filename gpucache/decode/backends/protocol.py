@@ -4,17 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
-
 from gpucache.decode.jobs import EncodedImage
 from gpucache.decode.layout import Run
 from gpucache.decode.stream import SideStream
+from gpucache.decode.views import Pictures
 from gpucache.recipes.geometry import Filter
 
-# A run's pictures: for each of `view_sizes()`, a uint8 tensor of (images, height, width, channels) on the
-# stream's device. The channels are RGB, and a fourth is ignored. Three may lie in planes. The pictures are
-# not yet turned upright.
-Views = list[torch.Tensor]
+Views = Sequence[Pictures]  # a run's, for each of `view_sizes()`, and not yet turned upright
 
 
 @dataclass(frozen=True, kw_only=True)
