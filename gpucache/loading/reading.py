@@ -112,11 +112,10 @@ class Reader:
         sample_ids = np.concatenate([members for step in taken for members in step.sequences])
         return _Fetch(taken, self._source.locate(sample_ids))
 
-    def _collate(self, fetch: _Fetch) -> list[Collated]:
+    def _collate(self, fetch: _Fetch) -> Iterator[Collated]:
+        """Step by step, so that the checksums of one overlap the decoding of the one before."""
         samples = iter(fetch.read())
-        collated = []
         for step in fetch.steps:
             self._length_warning.look_at(step)
             of_step = list(itertools.islice(samples, sum(map(len, step.sequences))))
-            collated.append(Collated(self._collation.of_step(of_step, step), step.after))
-        return collated
+            yield Collated(self._collation.of_step(of_step, step), step.after)

@@ -6,6 +6,7 @@ views stay valid under fork and after a close.
 
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -31,14 +32,17 @@ class ShardReader:
 
     def read(self, ranges: Entries) -> list[Bytes]:
         """Read-only views of the values, each checked against its checksum."""
+        return list(self.read_lazily(ranges))
+
+    def read_lazily(self, ranges: Entries) -> Iterator[Bytes]:
+        """The same, but a value is not touched until it is asked for."""
         files, starts, ends = self._places(ranges)
         values = [file.bytes[start:end] for file, start, end in zip(files, starts, ends, strict=True)]
-        found = np.array([xxhash.xxh3_64_intdigest(value.data) for value in values], np.uint64)
-        is_wrong = found != ranges["checksum"]
-        if is_wrong.any():
-            place = int(is_wrong.argmax())
-            raise damaged(files[place].path, f"fails its checksum at byte {starts[place]:,}")
-        return values
+        checksums = ranges["checksum"].tolist()
+        for file, start, value, checksum in zip(files, starts, values, checksums, strict=True):
+            if xxhash.xxh3_64_intdigest(value.data) != checksum:
+                raise damaged(file.path, f"fails its checksum at byte {start:,}")
+            yield value
 
     def read_ahead(self, ranges: Entries) -> None:
         shards, shard_of_range = np.unique(ranges["shard"], return_inverse=True)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gpucache import CachedDataset, CacheError
+from gpucache import CachedDataset, CacheError, GpuCachedLoader, Mixture
 from tests.support.data import build, chat_rows, contents, python, rewrite_manifest, visualglm_rows
 from tests.support.faults import damage_and_read
 
@@ -77,3 +77,16 @@ loader = gpucache.GpuCachedLoader({str(cache)!r}, batch_size={batch_size})
 print(sorted(sample for batch in loader for sample in batch.sample_ids))
 """
     assert python("-c", script).stdout.strip() == str(list(range(150)))
+
+
+@pytest.mark.parametrize("opened", [CachedDataset, lambda cache: Mixture([CachedDataset(cache)])])
+def test_a_damaged_image_stops_training_at_its_own_step(tmp_path, opened):
+    cache = build(tmp_path, visualglm_rows(tmp_path, 12))
+    *_, (image,) = contents(cache)[6]
+    (shard,) = cache.glob("images-*.lmdb")
+    shard.chmod(0o644)
+    shard.write_bytes(shard.read_bytes().replace(image, image[::-1]))
+    batches = iter(GpuCachedLoader(opened(cache), batch_size=1, shuffle=False, device="cpu"))
+    assert [next(batches).sample_ids for _ in range(6)] == [[number] for number in range(6)]
+    with pytest.raises(CacheError, match=f"{shard.name} fails its checksum"):
+        next(batches)

@@ -106,28 +106,27 @@ class CachedSamples(SampleSource):
     def _records(self, sample_ids: Ints) -> list[Bytes]:
         return self.cache.records.read(self.cache.index.samples.take(sample_ids))
 
-    def _read(self, sample_ids: Ints, view: IndexView) -> list[Sample]:
+    def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
         return self._samples(sample_ids, view, self._read_tokens(view))
 
-    def _samples(self, sample_ids: Ints, view: IndexView, stored: list[Tokens]) -> list[Sample]:
+    def _samples(self, sample_ids: Ints, view: IndexView, stored: list[Tokens]) -> Iterable[Sample]:
         segments = self.recipe.cut(view).apply(stored)
         # A segment has the geometries of the images that truncation has left, which are the first ones.
         geometries = [segment.geometries for segment in segments]
         counts = np.array(list(map(len, geometries)))
         entries = view.images[places_in(starts_of(view.samples["slots"]), counts)]
-        images = list(
-            map(
-                EncodedImage,
-                self.cache.images.read(entries),
-                entries["stored_height"].tolist(),
-                entries["stored_width"].tolist(),
-                entries["orientation"].tolist(),
-                itertools.chain.from_iterable(geometries),
-                sample_ids.repeat(counts).tolist(),
-            )
+        images = map(
+            EncodedImage,
+            self.cache.images.read_lazily(entries),
+            entries["stored_height"].tolist(),
+            entries["stored_width"].tolist(),
+            entries["orientation"].tolist(),
+            itertools.chain.from_iterable(geometries),
+            sample_ids.repeat(counts).tolist(),
         )
+        images_by_sample = (list(itertools.islice(images, count)) for count in counts.tolist())
         prompts = [tokens.prompt for tokens in stored]
-        return list(map(Sample, sample_ids.tolist(), segments, in_pieces(images, counts), prompts))
+        return map(Sample, sample_ids.tolist(), segments, images_by_sample, prompts)
 
     def _read_tokens(self, view: IndexView) -> list[Tokens]:
         records = self.cache.records.read(view.samples)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -107,14 +107,16 @@ class Mixed(SampleSource):
         return max(part.largest_usual_pixels() for part in self.parts)
 
     def locate(self, sample_ids: Ints) -> Read:
-        def locate_in(number: int, ids: Ints) -> Read:
-            return functools.partial(_renumbered, self.parts[number].locate(ids), self._first_ids[number])
-
-        reads, back = self._ask(sample_ids, locate_in)
-        return lambda: _reordered([read() for read in reads], back)
+        part_numbers, own_ids = in_turn(self._id_counts, sample_ids)
+        reads = {
+            number: self.parts[number].locate(own_ids[members]) for number, members in groups_of(part_numbers)
+        }
+        return functools.partial(_read, reads, part_numbers, sample_ids)
 
     def rows(self, sample_ids: Ints) -> list[list[Row]]:
-        return _reordered(*self._ask(sample_ids, lambda number, ids: self.parts[number].rows(ids)))
+        answers, back = self._ask(sample_ids, lambda number, ids: self.parts[number].rows(ids))
+        joined = list(itertools.chain.from_iterable(answers))
+        return [joined[place] for place in back.tolist()]
 
     @functools.cached_property
     def _id_counts(self) -> list[int]:
@@ -134,15 +136,10 @@ class Mixed(SampleSource):
         return answers, np.argsort(np.argsort(part_numbers, kind="stable"))
 
 
-def _renumbered(read: Read, first_id: int) -> list[Sample]:
-    samples = []
-    for sample in read():
-        sample_id = first_id + sample.sample_id
+def _read(reads: Mapping[int, Read], part_numbers: Ints, sample_ids: Ints) -> Iterator[Sample]:
+    """Each sample from its part's read, and under the mixture's ID."""
+    by_part = {number: iter(read()) for number, read in reads.items()}
+    for number, sample_id in zip(part_numbers.tolist(), sample_ids.tolist(), strict=True):
+        sample = next(by_part[number])
         images = [image._replace(sample_id=sample_id) for image in sample.images]
-        samples.append(sample._replace(sample_id=sample_id, images=images))
-    return samples
-
-
-def _reordered(by_part: Sequence[list[T]], order: Ints) -> list[T]:
-    joined = list(itertools.chain.from_iterable(by_part))
-    return [joined[place] for place in order.tolist()]
+        yield sample._replace(sample_id=sample_id, images=images)

@@ -1,5 +1,6 @@
 """A cache's records, each read as the two sides of a preference pair."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,7 @@ class PairSamples(CachedSamples):
             cut=chosen.cut | rejected.cut,
         )
 
-    def _read(self, sample_ids: Ints, view: IndexView) -> list[Sample]:
+    def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
         sides = sides_of(view)
         chosen_ids, rejected_ids = [], []
         edges = zip(sides.prompt_length.tolist(), sides.chosen.samples["length"].tolist(), strict=True)
@@ -38,4 +39,4 @@ class PairSamples(CachedSamples):
             rejected_ids.append(np.concatenate([ids[:prompt_end], ids[chosen_end:]]))
         samples = self._samples(sample_ids, sides.chosen, tokens_of(sides.chosen, chosen_ids))
         rejected = self.recipe.cut(sides.rejected).apply(tokens_of(sides.rejected, rejected_ids))
-        return [sample._replace(rejected=segment) for sample, segment in zip(samples, rejected, strict=True)]
+        return (sample._replace(rejected=segment) for sample, segment in zip(samples, rejected, strict=True))

@@ -1,6 +1,7 @@
 """A cache's records, each read as the prompt for its last answer."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +43,7 @@ class PromptSamples(CachedSamples):
             span_owner=view.span_owner[:0],
         )
 
-    def _read(self, sample_ids: Ints, view: IndexView) -> list[Sample]:
+    def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
         stored, answers = [], []
         for record in self.cache.records.read(view.samples):
             ids, prompt = record_ids(record).astype(np.int64), record_prompt(record)
@@ -50,7 +51,7 @@ class PromptSamples(CachedSamples):
             stored.append(Tokens(prompt_ids, spans=(), slots=prompt.slots, prompt=prompt.text))
             answer = ids[prompt.answer] if isinstance(prompt.answer, slice) else prompt.answer
             answers.append(np.array(answer, np.int64))
-        return [
+        return (
             sample._replace(segment=sample.segment._replace(labels=answer))
             for sample, answer in zip(self._samples(sample_ids, view, stored), answers, strict=True)
-        ]
+        )

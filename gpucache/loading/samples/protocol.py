@@ -1,6 +1,6 @@
 """The Sample source seam."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
         return (self.segment,) if self.rejected is None else (self.segment, self.rejected)
 
 
-Read = Callable[[], list[Sample]]
+Read = Callable[[], Iterable[Sample]]  # a sample's images are read and checked no earlier than it is taken
 Row = dict[Any, Any]
 Change = Callable[["CachedSamples"], "CachedSamples"]
 
