@@ -69,8 +69,7 @@ def shape_of(image: EncodedImage) -> Shape:
 
 
 def passes(image: EncodedImage) -> Passes:
-    # Not by way of `shape_of`: the cpu backend asks for each picture, while it holds the GIL.
-    return passes_for(image.height, image.width, image.orientation, tuple(image.geometry.resizes))
+    return passes_for(*shape_of(image))
 
 
 @functools.lru_cache(REMEMBERED_SIZES)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpucache._numbers import Size
-from gpucache.decode.jobs import ACROSS, DOWN, Pass, Passes
+from gpucache.decode.jobs import ACROSS, DOWN, Pass, Passes, Shape, passes_for
 from gpucache.decode.resizers import Box
 from gpucache.recipes.geometry import REMEMBERED_SIZES
 
@@ -25,6 +25,18 @@ class Stop(NamedTuple):
     view: int | None = None  # which of the views it is, if any
 
 
+class Way(NamedTuple):
+    reduction: int  # by how much a JPEG may be reduced while it is decoded
+    stops: tuple[Stop, ...]  # if it is not
+
+
+@functools.lru_cache(REMEMBERED_SIZES)
+def way_for(shape: Shape, views: int) -> Way:
+    """All that most pictures need, in one look-up, since the GIL is held for it."""
+    size, resizes = shape[:2], passes_for(*shape)
+    return Way(_harmless_reduction(size, resizes[0]), route(size, WHOLE, resizes, views))
+
+
 @functools.lru_cache(REMEMBERED_SIZES)
 def route(size: Size, extent: Extent, resizes: Passes, views: int) -> tuple[Stop, ...]:
     """From the decoded picture on, without passes that change nothing. The last resizes are the views."""
@@ -42,9 +54,7 @@ def route(size: Size, extent: Extent, resizes: Passes, views: int) -> tuple[Stop
     return tuple(stops)
 
 
-@functools.lru_cache(REMEMBERED_SIZES)
-def harmless_reduction(size: Size, resize: Sequence[Pass]) -> int:
-    """By how much a JPEG may be reduced while it is decoded."""
+def _harmless_reduction(size: Size, resize: Sequence[Pass]) -> int:
     shrinkage = min(_shrinkage(one_pass, size) for one_pass in resize)
     for reduction in (8, 4, 2):
         if shrinkage >= reduction * _LEAST_OVERSAMPLING:
@@ -59,8 +69,9 @@ def _shrinkage(one_pass: Pass, size: Size) -> float:
 
 
 @functools.lru_cache(REMEMBERED_SIZES)
-def plain_crop(size: Size, resizes: Passes) -> tuple[slice, slice] | None:
+def plain_crop(shape: Shape) -> tuple[slice, slice] | None:
     """The lines and the columns to keep, if the resizes come down to that."""
+    size, resizes = shape[:2], passes_for(*shape)
     kept = {}
     for one_pass in resizes[0]:
         start, stop = one_pass.start * size[one_pass.axis], one_pass.stop * size[one_pass.axis]

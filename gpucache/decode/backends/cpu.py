@@ -7,7 +7,7 @@ import numpy as np
 from gpucache._numbers import Bytes
 from gpucache.decode.backends.protocol import BackendOptions, Views
 from gpucache.decode.host_decoder import HostDecoder
-from gpucache.decode.jobs import EncodedImage, passes
+from gpucache.decode.jobs import EncodedImage, shape_of
 from gpucache.decode.layout import Run
 from gpucache.decode.routes import plain_crop
 from gpucache.decode.views import LoosePictures
@@ -66,6 +66,6 @@ class CpuBackend:
 
 def _ready_planes(image: EncodedImage) -> Bytes | None:
     """If it is stored as planes, and needs a crop at most."""
-    if not is_planes(image.data) or (crop := plain_crop((image.height, image.width), passes(image))) is None:
+    if not is_planes(image.data) or (crop := plain_crop(shape_of(image))) is None:
         return None
     return planes_of(image.data)[:, crop[0], crop[1]]
