@@ -39,6 +39,11 @@ class Expansion:
         """One for each slot."""
         return [self.distinct_geometries[number] for number in self.slot_geometry.tolist()]
 
+    def image_ids(self) -> Ints:
+        """The tokens of all the images, end to end."""
+        distinct_ids = [geometry.ids for geometry in self.distinct_geometries]
+        return np.concatenate([distinct_ids[number] for number in self.slot_geometry.tolist()])
+
     def sum_over_slots(self, values: NDArray[Any]) -> Ints:
         return np.bincount(self.slot_owner, values, len(self)).astype(np.int64)
 

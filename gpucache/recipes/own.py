@@ -1,23 +1,21 @@
 """Adapts a user's `Recipe` to the seams. Whatever it overrides is called."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpucache._numbers import Ints
+from gpucache._numbers import Ints, in_pieces
 from gpucache.errors import OptionError
 from gpucache.recipes.composed import BuildRecipe, Limits, TrainingRecipe
 from gpucache.recipes.encoders.protocol import Encoder
-from gpucache.recipes.geometry import Geometry
 from gpucache.recipes.plain_example import as_plain
 from gpucache.recipes.recipe import Recipe, RecipeVision
 from gpucache.recipes.settings import defaults_of
 from gpucache.recipes.tasks.cut import Cut, Sizes
 from gpucache.recipes.tasks.protocol import Packing
 from gpucache.recipes.tasks.supervised import Supervised
-from gpucache.recipes.tokens import Segment, Sequences, Tokens
+from gpucache.recipes.tokens import Segment, Sequences, StoredIds, Tokens
 from gpucache.sources.example import Example
 from gpucache.store.index import IndexView
 from gpucache.store.settings import Settings
@@ -98,13 +96,12 @@ class _OwnCut:
     def sizes(self) -> Sizes:
         return self.adapter.recipe.measure(self.view)
 
-    def apply(self, samples: Sequence[Tokens]) -> list[Segment]:
-        geometries = iter(self.adapter.expand(self.view).geometries())
-        segments = []
-        for tokens in samples:
-            of_sample: list[Geometry] = list(itertools.islice(geometries, len(tokens.slots)))
-            segments.append(self.adapter.recipe.segment(tokens, of_sample))
-        return segments
+    def apply(self, stored: Sequence[StoredIds]) -> list[Segment]:
+        view = self.view
+        spans = in_pieces(view.spans.tolist(), view.samples["spans"])
+        slots = in_pieces(view.slots["position"].tolist(), view.samples["slots"])
+        geometries = in_pieces(self.adapter.expand(view).geometries(), view.samples["slots"])
+        return list(map(self.adapter.recipe.segment, map(Tokens, stored, spans, slots), geometries))
 
 
 class _OwnEncoder(Encoder):

@@ -12,12 +12,13 @@ from gpucache.recipes.geometry import Geometry, Resize
 IGNORE = -100  # the label of a token that has no loss
 
 Span = tuple[int, int]  # [start, end)
+StoredIds = Sequence[int] | NDArray[Any]  # a sample's, with one placeholder for each image
 
 
 class Tokens(NamedTuple):
     """An example's tokens, with one placeholder for each image."""
 
-    ids: Sequence[int] | NDArray[Any]
+    ids: StoredIds
     spans: Sequence[Sequence[int]]  # supervised [start, end) ranges, in order, holding no slot
     slots: Sequence[int] = ()  # where the placeholders are, in order
     prompt: str | None = None  # kept for a processor that runs at load time

@@ -86,7 +86,7 @@ def difference_in_batch(
 def _as_loaded(recipe: TrainingRecipe, case: Case, tokens: Tokens) -> tuple[Segment, list[EncodedImage]]:
     images = [image.to_decode(recipe.geometry(*image.upright_size)) for image in case.images]
     expansion = expand_one(tokens, [image.geometry for image in images], recipe.vision)
-    (segment,) = recipe.task.cut(expansion).apply([tokens])
+    (segment,) = recipe.task.cut(expansion).apply([tokens.ids])
     return segment, images
 
 

@@ -13,7 +13,6 @@ from gpucache.loading.samples.protocol import Change, Read, Row, Sample, SampleS
 from gpucache.loading.samples.token_streams import BySide, InInputOrder, Pieces, TokenStream
 from gpucache.plan.split import bar_for, scores
 from gpucache.recipes.tasks.cut import Cut, Sizes
-from gpucache.recipes.tokens import Tokens
 from gpucache.store.index import IMAGE, SAMPLE, SLOT, SPAN, IndexView, entries_of, scan
 from gpucache.store.records import record_ids
 
@@ -92,8 +91,7 @@ class Blocks(CachedSamples):
         skips, lengths = starts - pieces.starts[firsts], ends - starts
         blocks = []
         for first, last, skipped, length in np.stack([firsts, lasts, skips, lengths], axis=1).tolist():
-            ids = np.concatenate(ids_of_piece[first : last + 1])[skipped : skipped + length]
-            blocks.append(Tokens(ids, spans=[(0, length)]))
+            blocks.append(np.concatenate(ids_of_piece[first : last + 1])[skipped : skipped + length])
         segments = self._cut(lengths).apply(blocks)
         return [
             Sample(sample_id, segment, [])

@@ -3,19 +3,18 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpucache._numbers import Bytes, Ints, clamp, in_pieces, places_in, starts_of
+from gpucache._numbers import Bytes, Ints, clamp, places_in, starts_of
 from gpucache.decode.jobs import EncodedImage
 from gpucache.loading.samples.protocol import About, Change, Read, Row, Sample, SampleSource
 from gpucache.recipes.composed import Limits, TrainingRecipe
 from gpucache.recipes.fingerprint import for_processor
 from gpucache.recipes.tasks.cut import Sizes
-from gpucache.recipes.tokens import Tokens
 from gpucache.store.cache import Cache
 from gpucache.store.index import IndexView
 from gpucache.store.records import RecordText, TokenIds, record_columns, record_ids, record_text
@@ -107,9 +106,16 @@ class CachedSamples(SampleSource):
         return self.cache.records.read(self.cache.index.samples.take(sample_ids))
 
     def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
-        return self._samples(sample_ids, view, self._read_tokens(view))
+        records = self.cache.records.read(view.samples)
+        samples = self._samples(sample_ids, view, list(map(record_ids, records)))
+        if self.recipe.vision.knows_lengths:
+            return samples
+        return (
+            sample._replace(prompt=record_text(record).prompt)
+            for sample, record in zip(samples, records, strict=True)
+        )
 
-    def _samples(self, sample_ids: Ints, view: IndexView, stored: list[Tokens]) -> Iterable[Sample]:
+    def _samples(self, sample_ids: Ints, view: IndexView, stored: Sequence[TokenIds]) -> Iterable[Sample]:
         segments = self.recipe.cut(view).apply(stored)
         # A segment has the geometries of the images that truncation has left, which are the first ones.
         geometries = [segment.geometries for segment in segments]
@@ -125,27 +131,9 @@ class CachedSamples(SampleSource):
             sample_ids.repeat(counts).tolist(),
         )
         images_by_sample = (list(itertools.islice(images, count)) for count in counts.tolist())
-        prompts = [tokens.prompt for tokens in stored]
-        return map(Sample, sample_ids.tolist(), segments, images_by_sample, prompts)
-
-    def _read_tokens(self, view: IndexView) -> list[Tokens]:
-        records = self.cache.records.read(view.samples)
-        stored = tokens_of(view, map(record_ids, records))
-        if self.recipe.vision.knows_lengths:
-            return stored
-        return [
-            tokens._replace(prompt=record_text(record).prompt)
-            for tokens, record in zip(stored, records, strict=True)
-        ]
+        return map(Sample, sample_ids.tolist(), segments, images_by_sample)
 
 
 def row_of(record: Bytes) -> Row:
     origin = record_text(record)
     return {**record_columns(record), "__source__": origin.source, "__row__": origin.row}
-
-
-def tokens_of(view: IndexView, all_ids: Iterable[TokenIds]) -> list[Tokens]:
-    """Each sample's IDs, with its spans and slots from the index."""
-    spans = in_pieces(view.spans.tolist(), view.samples["spans"])
-    slots = in_pieces(view.slots["position"].tolist(), view.samples["slots"])
-    return list(map(Tokens, all_ids, spans, slots))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpucache._numbers import Ints
-from gpucache.loading.samples.cached import CachedSamples, tokens_of
+from gpucache.loading.samples.cached import CachedSamples
 from gpucache.loading.samples.protocol import Sample
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.store.index import IndexView
@@ -37,6 +37,6 @@ class PairSamples(CachedSamples):
             ids = record_ids(record)
             chosen_ids.append(ids[:chosen_end])
             rejected_ids.append(np.concatenate([ids[:prompt_end], ids[chosen_end:]]))
-        samples = self._samples(sample_ids, sides.chosen, tokens_of(sides.chosen, chosen_ids))
-        rejected = self.recipe.cut(sides.rejected).apply(tokens_of(sides.rejected, rejected_ids))
+        samples = self._samples(sample_ids, sides.chosen, chosen_ids)
+        rejected = self.recipe.cut(sides.rejected).apply(rejected_ids)
         return (sample._replace(rejected=segment) for sample, segment in zip(samples, rejected, strict=True))

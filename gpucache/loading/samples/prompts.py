@@ -10,7 +10,6 @@ from gpucache._numbers import Ints, starts_of
 from gpucache.errors import OptionError
 from gpucache.loading.samples.cached import CachedSamples
 from gpucache.loading.samples.protocol import Sample
-from gpucache.recipes.tokens import Tokens
 from gpucache.store.index import IndexView
 from gpucache.store.records import record_ids, record_prompt
 
@@ -44,14 +43,19 @@ class PromptSamples(CachedSamples):
         )
 
     def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
-        stored, answers = [], []
+        stored, answers, texts = [], [], []
+        positions: list[int] = []
         for record in self.cache.records.read(view.samples):
             ids, prompt = record_ids(record).astype(np.int64), record_prompt(record)
-            prompt_ids = np.concatenate([ids[: prompt.shared], np.array(prompt.rest, np.int64)])
-            stored.append(Tokens(prompt_ids, spans=(), slots=prompt.slots, prompt=prompt.text))
+            stored.append(np.concatenate([ids[: prompt.shared], np.array(prompt.rest, np.int64)]))
             answer = ids[prompt.answer] if isinstance(prompt.answer, slice) else prompt.answer
             answers.append(np.array(answer, np.int64))
+            texts.append(prompt.text)
+            positions += prompt.slots
+        slots = view.slots.copy()
+        slots["position"] = positions
+        samples = self._samples(sample_ids, dataclasses.replace(view, slots=slots), stored)
         return (
-            sample._replace(segment=sample.segment._replace(labels=answer))
-            for sample, answer in zip(self._samples(sample_ids, view, stored), answers, strict=True)
+            sample._replace(segment=sample.segment._replace(labels=answer), prompt=text)
+            for sample, answer, text in zip(samples, answers, texts, strict=True)
         )

@@ -64,7 +64,7 @@ def _segment(
     """Without a stop that the template leaves out, which is the one way in which we differ on purpose."""
     tokens = encoder.encode(example, Counter(), adds_stops=False)
     expansion = expand_one(tokens, [vision.geometry(*size) for size in sizes], vision)
-    (segment,) = task.cut(expansion).apply([tokens])
+    (segment,) = task.cut(expansion).apply([tokens.ids])
     return segment
 
 

@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpucache._numbers import Flags, Ints, in_pieces, places_in, starts_of
 from gpucache.recipes.expansion import Expansion
-from gpucache.recipes.geometry import Geometry
-from gpucache.recipes.tokens import IGNORE, Segment, Tokens
+from gpucache.recipes.tokens import IGNORE, Segment, StoredIds
 
 
 class Sizes(NamedTuple):
@@ -28,8 +27,8 @@ class Cut(Protocol):
     @property
     def sizes(self) -> Sizes: ...
 
-    def apply(self, samples: Sequence[Tokens]) -> list[Segment]:
-        """The segments of the same samples, from their stored tokens."""
+    def apply(self, stored: Sequence[StoredIds]) -> list[Segment]:
+        """The segments of the same samples, from their stored IDs."""
 
 
 class Stretch(NamedTuple):
@@ -61,14 +60,13 @@ class Stretches:
             cut=length + target_length < self.samples.length,
         )
 
-    def apply(self, samples: Sequence[Tokens]) -> list[Segment]:
+    def apply(self, stored: Sequence[StoredIds]) -> list[Segment]:
         """All samples lie end to end meanwhile, so that little Python is spent on each."""
-        geometries = self.samples.geometries()
-        ids, labels = _joined(samples, geometries if self.samples.vision.knows_lengths else [])
+        ids, labels = _joined(self.samples, stored)
         all_ids = self._take(ids, self.inputs)
         all_labels = self._take(ids, self.targets) if self.targets else self._take(labels, self.inputs)
         is_kept = self._slot_is_kept
-        kept = list(itertools.compress(geometries, is_kept.tolist()))
+        kept = list(itertools.compress(self.samples.geometries(), is_kept.tolist()))
         return list(map(Segment, all_ids, all_labels, in_pieces(kept, self.samples.sum_over_slots(is_kept))))
 
     def _take(self, joined: Ints, stretches: Sequence[Stretch]) -> Iterator[Ints]:
@@ -92,28 +90,25 @@ class Stretches:
         return total
 
 
-def _joined(samples: Sequence[Tokens], geometries: Sequence[Geometry]) -> tuple[Ints, Ints]:
-    """The IDs and the labels of all samples. With `geometries`, each slot grows to its image's tokens."""
-    all_ids, all_spans, all_slots, _ = zip(*samples, strict=True)
-    ids = np.concatenate(all_ids, dtype=np.int64, casting="unsafe")
-    sample_starts = starts_of(np.array(list(map(len, all_ids))))
+def _joined(samples: Expansion, stored: Sequence[StoredIds]) -> tuple[Ints, Ints]:
+    """The IDs and the labels of all samples, with each slot grown to its image's tokens."""
+    ids = np.concatenate(stored, dtype=np.int64, casting="unsafe")
+    sample_starts = starts_of(samples.length)
+    in_images = np.zeros(0, np.int64)
+    if len(samples.slot_owner) and samples.vision.knows_lengths:
+        image_starts = sample_starts[samples.slot_owner] + samples.slot_start
+        image_lengths = samples.slot_end - samples.slot_start
+        # Each image has moved all that follows it by one less than its length.
+        slots = image_starts - starts_of(image_lengths - 1)
+        repeats = np.ones(len(ids), np.int64)
+        repeats[slots] = image_lengths
+        ids = ids.repeat(repeats)
+        in_images = places_in(image_starts, image_lengths)
+        ids[in_images] = samples.image_ids()
 
-    def in_joined(by_sample: Sequence[Sequence[Any]], width: int) -> Ints:
-        places = np.array(list(itertools.chain.from_iterable(by_sample)), np.int64).reshape(-1, width)
-        return places + sample_starts.repeat(list(map(len, by_sample)))[:, np.newaxis]
-
-    span_starts, span_ends = in_joined(all_spans, 2).T
-    supervised = places_in(span_starts, span_ends - span_starts)
+    span_starts = sample_starts[samples.span_owner] + samples.span_start
+    supervised = places_in(span_starts, samples.span_end - samples.span_start)
     labels = np.full(len(ids), IGNORE)
     labels[supervised] = ids[supervised]
-    if not geometries:
-        return ids, labels
-
-    slots, image_ids = in_joined(all_slots, 1).ravel(), [geometry.ids for geometry in geometries]
-    image_lengths = np.array(list(map(len, image_ids)))
-    repeats = np.ones(len(ids), np.int64)
-    repeats[slots], labels[slots] = image_lengths, IGNORE
-    ids = ids.repeat(repeats)
-    # Each image has moved all that follows it by one less than its length.
-    ids[places_in(slots + starts_of(image_lengths - 1), image_lengths)] = np.concatenate(image_ids)
-    return ids, labels.repeat(repeats)
+    labels[in_images] = IGNORE  # a user's recipe may have put a slot into a span
+    return ids, labels

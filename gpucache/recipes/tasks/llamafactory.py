@@ -7,7 +7,7 @@ from gpucache.recipes.expansion import Expansion
 from gpucache.recipes.tasks.cut import Cut, Sizes
 from gpucache.recipes.tasks.pretraining import Pretraining
 from gpucache.recipes.tasks.protocol import Turns
-from gpucache.recipes.tokens import IGNORE, Segment, Tokens
+from gpucache.recipes.tokens import IGNORE, Segment, StoredIds, Tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +33,8 @@ class _Retouched:
     def sizes(self) -> Sizes:
         return self.cut.sizes
 
-    def apply(self, samples: Sequence[Tokens]) -> list[Segment]:
-        blocks = self.cut.apply(samples)
+    def apply(self, stored: Sequence[StoredIds]) -> list[Segment]:
+        blocks = self.cut.apply(stored)
         for block in blocks:
             if self.task.first_id is not None:
                 block.ids[0] = block.labels[0] = self.task.first_id
