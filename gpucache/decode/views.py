@@ -1,7 +1,5 @@
 """A run's uint8 pictures, on their way from a backend to whatever finishes them."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 
@@ -10,12 +8,13 @@ from gpucache.decode.jobs import FIRST_TRANSPOSED, FLIPS
 from gpucache.decode.stream import SideStream
 
 
-@dataclass(frozen=True)
 class LoosePictures:
-    """Pictures of one size that are still where they were read. A CPU can finish them from there."""
+    """Pictures of one size, each a (3, height, width) array on the host. A CPU can finish them from there."""
 
-    all_planes: list[Bytes]  # each is (3, height, width)
-    stream: SideStream
+    def __init__(self, all_planes: list[Bytes], stream: SideStream) -> None:
+        self.all_planes = all_planes
+        self._stream = stream
+        self._gathered: torch.Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -23,11 +22,13 @@ class LoosePictures:
         return len(self.all_planes), height, width, channels
 
     def gathered(self) -> torch.Tensor:
-        """Planes stay planes, from which the finishing stage writes fastest."""
-        count, height, width, _ = self.shape
-        staged = self.stream.staging((3, count * height, width))
-        np.concatenate(self.all_planes, axis=1, out=staged.numpy())
-        return self.stream.upload(staged).view(3, count, height, width).permute(1, 2, 3, 0)
+        """On the device, still in planes. Both sides of a pair ask, and share one upload."""
+        if self._gathered is None:
+            count, height, width, _ = self.shape
+            staged = self._stream.staging((3, count * height, width))
+            np.concatenate(self.all_planes, axis=1, out=staged.numpy())
+            self._gathered = self._stream.upload(staged).view(3, count, height, width).permute(1, 2, 3, 0)
+        return self._gathered
 
 
 # A tensor is (images, height, width, channels), on the stream's device. The channels are RGB, and a fourth is

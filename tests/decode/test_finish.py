@@ -140,3 +140,14 @@ def test_the_compiled_loop_refuses_arrays_that_do_not_fit_together(compiled, wro
     assert not right["cells"].any()
     compiled(*right.values())
     assert (right["cells"] == 1).all()
+
+
+def test_loose_pictures_are_uploaded_once_for_both_sides_of_a_pair(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gpucache.decode._normalise", None)
+    stream, uploads = SideStream(CPU), []
+    monkeypatch.setattr(stream, "upload", lambda tensor: uploads.append(tensor) or tensor)
+    white = LoosePictures([np.full((3, 1, 1), 255, np.uint8)], stream)
+    pixels = Pixels(cell=(1, 1), mean=(0, 0, 0), std=(1, 1, 1))
+    for _side in range(2):
+        assert finished(pixels, white, 1, torch.float32).tolist() == [[1, 1, 1]]
+    assert len(uploads) == 1
