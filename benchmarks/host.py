@@ -26,7 +26,7 @@ from gpucache.recipes import Example, Geometry, Pixels, Recipe, Resize, Tokens
 
 _LAST_BATCHES = 32  # of an epoch, which have been read ahead, and before which the reading thread is alive
 _SAMPLES_A_SECOND = 250
-_SPIED_CPU_SECONDS = 15
+_SPIED_CPU_SECONDS = 40  # at a share of 5% that is 500 samples, and so an error of a twentieth
 
 
 def share(options: argparse.Namespace) -> None:
