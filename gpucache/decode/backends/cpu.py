@@ -1,4 +1,4 @@
-"""The `cpu` backend: decodes on the calling thread, and uploads uint8."""
+"""The `cpu` backend: decodes on the calling thread, so that only uint8 goes to the device."""
 
 from collections.abc import Iterable, Sequence
 

@@ -43,7 +43,7 @@ class Backend(Protocol):
     def accepts(self, image: EncodedImage) -> bool: ...
 
     def decode(self, runs: Sequence[Run]) -> list[Views]:
-        """The tensors belong to the caller, and are ready in the order of the side stream."""
+        """The caller may keep the views. Tensors among them are ready in the order of the side stream."""
 
     def close(self) -> None:
         """Give memory back."""

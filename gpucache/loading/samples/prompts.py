@@ -53,7 +53,7 @@ class PromptSamples(CachedSamples):
             texts.append(prompt.text)
             positions += prompt.slots
         slots = view.slots.copy()
-        slots["position"] = positions
+        slots["position"] = positions  # in place of the stand-ins
         samples = self._samples(sample_ids, dataclasses.replace(view, slots=slots), stored)
         return (
             sample._replace(segment=sample.segment._replace(labels=answer), prompt=text)

@@ -30,7 +30,8 @@ class Sample(NamedTuple):
         return (self.segment,) if self.rejected is None else (self.segment, self.rejected)
 
 
-Read = Callable[[], Iterable[Sample]]  # a sample's images are read and checked no earlier than it is taken
+# Its result can be gone through once, and checks each sample's images as it hands that sample out.
+Read = Callable[[], Iterable[Sample]]
 Row = dict[Any, Any]
 Change = Callable[["CachedSamples"], "CachedSamples"]
 
