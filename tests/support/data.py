@@ -1,5 +1,6 @@
 """Small inputs, and plain views of what comes out."""
 
+import functools
 import io
 import json
 import random
@@ -34,8 +35,11 @@ WORDS = [
 ]
 
 
+_pixels = functools.lru_cache(2048)(photo_like)  # many tests ask for the same, and making them is slow
+
+
 def picture(height=48, width=64, seed=0):
-    return Image.fromarray(photo_like(height, width, seed))
+    return Image.fromarray(_pixels(height, width, seed))
 
 
 def page_of_text(size, mode="RGB", ground="white", ink="black"):
