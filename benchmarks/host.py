@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -115,7 +116,8 @@ def _gil_share(cache: Path, profile: Path) -> float:
             sum(1 for _ in loader)
         spy.send_signal(signal.SIGINT)
         spy.communicate()
-    held = sum(int(line.rpartition(" ")[2]) for line in profile.read_text().splitlines())
+    # A stack that changed while it was read can hold any bytes, line breaks among them.
+    held = sum(map(int, re.findall(rb" (\d+)$", profile.read_bytes(), re.MULTILINE)))
     return held / _SAMPLES_A_SECOND / cpu_seconds
 
 
