@@ -95,9 +95,8 @@ class Recipe:
 
     def segment(self, tokens: Tokens, geometries: Sequence[Geometry]) -> Segment:
         """One kept sample, with its images expanded and its limits applied."""
-        (segment,) = (
-            _task_of(self).cut(expand_one(tokens, geometries, RecipeVision(self))).apply([tokens.ids])
-        )
+        expansion = expand_one(tokens, geometries, RecipeVision(self))
+        (segment,) = _task_of(self).cut(expansion).apply([tokens.ids])
         return segment
 
     def count_supervised(self, labels: Ints) -> int:
