@@ -82,11 +82,11 @@ class Mixed(SampleSource):
         return sample_ids
 
     def split_groups(self, sample_ids: Ints) -> Ints:
-        answers, back = self._ask(sample_ids, lambda number, ids: self.parts[number].split_groups(ids))
+        answers, back = self._ask(sample_ids, lambda part, ids: part.split_groups(ids))
         return np.concatenate(answers)[back]
 
     def sizes(self, sample_ids: Ints) -> Sizes:
-        answers, back = self._ask(sample_ids, lambda number, ids: self.parts[number].sizes(ids))
+        answers, back = self._ask(sample_ids, lambda part, ids: part.sizes(ids))
         return Sizes(*(np.concatenate(column)[back] for column in zip(*answers, strict=True)))
 
     def with_processor(self, processor: Any) -> SampleSource:
@@ -107,14 +107,12 @@ class Mixed(SampleSource):
         return max(part.largest_usual_pixels() for part in self.parts)
 
     def locate(self, sample_ids: Ints) -> Read:
-        part_numbers, own_ids = in_turn(self._id_counts, sample_ids)
-        reads = {
-            number: self.parts[number].locate(own_ids[members]) for number, members in groups_of(part_numbers)
-        }
+        part_numbers, ids_by_part = self._deal(sample_ids)
+        reads = {number: self.parts[number].locate(ids) for number, ids in ids_by_part.items()}
         return functools.partial(_read, reads, part_numbers, sample_ids)
 
     def rows(self, sample_ids: Ints) -> list[list[Row]]:
-        answers, back = self._ask(sample_ids, lambda number, ids: self.parts[number].rows(ids))
+        answers, back = self._ask(sample_ids, lambda part, ids: part.rows(ids))
         joined = list(itertools.chain.from_iterable(answers))
         return [joined[place] for place in back.tolist()]
 
@@ -129,10 +127,15 @@ class Mixed(SampleSource):
     def _of(self, parts: Iterable[SampleSource]) -> "Mixed":
         return dataclasses.replace(self, parts=tuple(parts))
 
-    def _ask(self, sample_ids: Ints, question: Callable[[int, Ints], T]) -> tuple[list[T], Ints]:
-        """Each part's answer on its own IDs, and the order that restores ours to the answers end to end."""
+    def _deal(self, sample_ids: Ints) -> tuple[Ints, dict[int, Ints]]:
+        """The part of each sample, and for each of those parts its own IDs of them."""
         part_numbers, own_ids = in_turn(self._id_counts, sample_ids)
-        answers = [question(number, own_ids[members]) for number, members in groups_of(part_numbers)]
+        return part_numbers, {number: own_ids[members] for number, members in groups_of(part_numbers)}
+
+    def _ask(self, sample_ids: Ints, question: Callable[[SampleSource, Ints], T]) -> tuple[list[T], Ints]:
+        """Each part's answer on its own IDs, and the order that restores ours to the answers end to end."""
+        part_numbers, ids_by_part = self._deal(sample_ids)
+        answers = [question(self.parts[number], ids) for number, ids in ids_by_part.items()]
         return answers, np.argsort(np.argsort(part_numbers, kind="stable"))
 
 
