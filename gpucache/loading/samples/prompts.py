@@ -1,12 +1,13 @@
 """A cache's records, each read as the prompt for its last answer."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from gpucache._numbers import Ints, starts_of
+from gpucache._numbers import Bytes, Ints, starts_of
 from gpucache.errors import OptionError
 from gpucache.loading.samples.cached import CachedSamples
 from gpucache.loading.samples.protocol import Sample
@@ -43,19 +44,31 @@ class PromptSamples(CachedSamples):
         )
 
     def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
-        stored, answers, texts = [], [], []
-        positions: list[int] = []
-        for record in self.cache.records.read(view.samples):
-            ids, prompt = record_ids(record).astype(np.int64), record_prompt(record)
-            stored.append(np.concatenate([ids[: prompt.shared], np.array(prompt.rest, np.int64)]))
-            answer = ids[prompt.answer] if isinstance(prompt.answer, slice) else prompt.answer
-            answers.append(np.array(answer, np.int64))
-            texts.append(prompt.text)
-            positions += prompt.slots
+        prompts = list(map(_spelled_out, self.cache.records.read(view.samples)))
         slots = view.slots.copy()
-        slots["position"] = positions  # in place of the stand-ins
+        slots["position"] = [slot for prompt in prompts for slot in prompt.slots]  # in place of the stand-ins
+        stored = [prompt.ids for prompt in prompts]
         samples = self._samples(sample_ids, dataclasses.replace(view, slots=slots), stored)
         return (
-            sample._replace(segment=sample.segment._replace(labels=answer), prompt=text)
-            for sample, answer, text in zip(samples, answers, texts, strict=True)
+            sample._replace(segment=sample.segment._replace(labels=prompt.answer), prompt=prompt.text)
+            for sample, prompt in zip(samples, prompts, strict=True)
         )
+
+
+class _WholePrompt(NamedTuple):
+    ids: Ints
+    slots: Sequence[int]
+    answer: Ints
+    text: str | None
+
+
+def _spelled_out(record: Bytes) -> _WholePrompt:
+    """A stored prompt only points to what it has in common with its sample."""
+    ids, prompt = record_ids(record).astype(np.int64), record_prompt(record)
+    answer = ids[prompt.answer] if isinstance(prompt.answer, slice) else prompt.answer
+    return _WholePrompt(
+        ids=np.concatenate([ids[: prompt.shared], np.array(prompt.rest, np.int64)]),
+        slots=prompt.slots,
+        answer=np.array(answer, np.int64),
+        text=prompt.text,
+    )
