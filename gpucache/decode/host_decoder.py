@@ -16,7 +16,7 @@ from gpucache._numbers import Bytes, Size, ceil_div
 from gpucache.decode.jobs import EncodedImage, passes, shape_of
 from gpucache.decode.pictures import is_jpeg, open_stored
 from gpucache.decode.resizers import PILLOW_FILTERS, Resizer, Step, fastest_resizer
-from gpucache.decode.routes import WHOLE, Stop, Way, box_of, route, size_after, way_for
+from gpucache.decode.routes import WHOLE, Route, Stop, box_of, route_for, size_after, stops_from
 from gpucache.recipes.geometry import Filter
 from gpucache.store.planes import is_planes, planes_of
 
@@ -78,10 +78,10 @@ class HostDecoder:
         Decoding evicts Python from the core's caches, and it then holds the GIL several times as long. So
         get the steps of many images first, and then run them all.
         """
-        way = way_for(shape_of(image), len(views))
+        route = route_for(shape_of(image), len(views))
         if is_jpeg(image.data):
-            if way.reduction > 1:
-                return [partial(self._decode_reduced, image, way, views)]
+            if route.reduction > 1:
+                return [partial(self._decode_reduced, image, route, views)]
             decode = partial(simplejpeg.decode_jpeg, image.data, "RGBX")
         elif is_planes(image.data):
             decode = partial(_interleave, planes_of(image.data))
@@ -89,7 +89,7 @@ class HostDecoder:
             return [partial(self._decode_giant, image, views)]
         else:
             decode = partial(_decode_by_pillow, image.data)
-        return self._whole_steps(decode, way.stops, views)
+        return self._whole_steps(decode, route.stops, views)
 
     def _whole_steps(
         self, decode: Callable[..., object], stops: Sequence[Stop], views: Sequence[Bytes]
@@ -113,18 +113,18 @@ class HostDecoder:
             return self._workspace.next_picture(stop.size)
         return _Picture(views[stop.view], self._workspace.resizer.wrap(views[stop.view]))
 
-    def _decode_reduced(self, image: EncodedImage, way: Way, views: Sequence[Bytes]) -> None:
+    def _decode_reduced(self, image: EncodedImage, route: Route, views: Sequence[Bytes]) -> None:
         """At an eighth, a quarter or half of the size, unless the picture shows that this would do harm."""
-        reduction = way.reduction
+        reduction = route.reduction
         decode = partial(simplejpeg.decode_jpeg, image.data, "RGBX")
         size = height, width = ceil_div(image.height, reduction), ceil_div(image.width, reduction)
         picture = self._workspace.next_picture(size)
         reduced = decode(buffer=picture.pixels, min_height=height, min_width=width, min_factor=reduction)
         if _has_fine_print(reduced):
-            _run(self._whole_steps(decode, way.stops, views))
+            _run(self._whole_steps(decode, route.stops, views))
             return
         extent = image.height / reduction / height, image.width / reduction / width
-        _, *stops = route(size, extent, passes(image), len(views))
+        _, *stops = stops_from(size, extent, passes(image), len(views))
         _run(self._resizing_steps(picture.wrapped, stops, views))
 
     def _decode_giant(self, image: EncodedImage, views: Sequence[Bytes]) -> None:
@@ -138,7 +138,7 @@ class HostDecoder:
         if len(views) == len(resizes):
             views[0][:] = resized
             views = views[1:]
-        first, *stops = route(size, WHOLE, resizes[1:], len(views))
+        first, *stops = stops_from(size, WHOLE, resizes[1:], len(views))
         if first.view is not None:
             views[first.view][:] = resized
         _run(self._resizing_steps(self._workspace.resizer.wrap(resized), stops, views))

@@ -1,4 +1,4 @@
-"""The way from a stored picture to its views on the host. It follows from sizes, and so is remembered."""
+"""The route from a stored picture to its views on the host. It follows from sizes, and so is remembered."""
 
 import functools
 from collections.abc import Sequence
@@ -25,20 +25,20 @@ class Stop(NamedTuple):
     view: int | None = None  # which of the views it is, if any
 
 
-class Way(NamedTuple):
+class Route(NamedTuple):
     reduction: int  # by how much a JPEG may be reduced while it is decoded
     stops: tuple[Stop, ...]  # if it is not
 
 
 @functools.lru_cache(REMEMBERED_SIZES)
-def way_for(shape: Shape, views: int) -> Way:
+def route_for(shape: Shape, views: int) -> Route:
     """All that most pictures need, in one look-up, since the GIL is held for it."""
     size, resizes = shape[:2], passes_for(*shape)
-    return Way(_harmless_reduction(size, resizes[0]), route(size, WHOLE, resizes, views))
+    return Route(_harmless_reduction(size, resizes[0]), stops_from(size, WHOLE, resizes, views))
 
 
 @functools.lru_cache(REMEMBERED_SIZES)
-def route(size: Size, extent: Extent, resizes: Passes, views: int) -> tuple[Stop, ...]:
+def stops_from(size: Size, extent: Extent, resizes: Passes, views: int) -> tuple[Stop, ...]:
     """From the decoded picture on, without passes that change nothing. The last resizes are the views."""
     stops = [Stop(size)]
     for view, resize in enumerate(resizes, views - len(resizes)):
