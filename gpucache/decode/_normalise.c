@@ -71,24 +71,31 @@ typedef struct {
     int merge;
 } Target;
 
-/* Fills the cells from `to` on, and returns the one after them. */
-static char *
-normalise_picture(const Py_buffer *picture, const Target *target, char *to)
+/* Fills merge x merge cells from `to` on, and returns the one after them. */
+static inline char *
+normalise_square(const Py_buffer *picture, Py_ssize_t top, Py_ssize_t left, const Target *target, char *to)
 {
     Axes from_steps = {.channel = picture->strides[0], .y = picture->strides[1], .x = picture->strides[2]};
     Axes to_steps = axes_from(target->cells.strides + 1, sizeof(float));
     Axes cell = axes_from(target->cells.shape + 1, 1);
-    int merge = target->merge;
-    for (Py_ssize_t band = 0; band < picture->shape[1]; band += merge * cell.y) {
-        for (Py_ssize_t square = 0; square < picture->shape[2]; square += merge * cell.x) {
-            for (Py_ssize_t top = band; top < band + merge * cell.y; top += cell.y) {
-                for (Py_ssize_t left = square; left < square + merge * cell.x; left += cell.x) {
-                    const uint8_t *from = (uint8_t *)picture->buf + top * from_steps.y + left * from_steps.x;
-                    normalise_cell(from, from_steps, (float *)to, to_steps, cell, target->factors.buf);
-                    to += target->cells.strides[0];
-                }
-            }
+    for (Py_ssize_t y = top; y < top + target->merge * cell.y; y += cell.y) {
+        for (Py_ssize_t x = left; x < left + target->merge * cell.x; x += cell.x) {
+            const uint8_t *from = (uint8_t *)picture->buf + y * from_steps.y + x * from_steps.x;
+            normalise_cell(from, from_steps, (float *)to, to_steps, cell, target->factors.buf);
+            to += target->cells.strides[0];
         }
+    }
+    return to;
+}
+
+/* The same for all of a picture's squares. */
+static char *
+normalise_picture(const Py_buffer *picture, const Target *target, char *to)
+{
+    Axes cell = axes_from(target->cells.shape + 1, 1);
+    for (Py_ssize_t top = 0; top < picture->shape[1]; top += target->merge * cell.y) {
+        for (Py_ssize_t left = 0; left < picture->shape[2]; left += target->merge * cell.x)
+            to = normalise_square(picture, top, left, target, to);
     }
     return to;
 }
