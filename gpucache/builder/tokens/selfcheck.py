@@ -3,6 +3,7 @@
 It also stops if what our batch supervises, once decoded, is not the answers.
 """
 
+import functools
 import io
 import json
 from collections import Counter
@@ -123,8 +124,13 @@ def _probes(job: Job) -> Iterator[Case]:
         return
     example = Example((Turn("user", (None, "What is this?")), Turn("assistant", ("A test.",))), images=(b"",))
     for height, width in _PROBE_SIZES:
-        coarse = np.random.default_rng(0).integers(0, 256, (height // 4, width // 4, 3), np.uint8)
-        content = io.BytesIO()
-        Image.fromarray(coarse).resize((width, height)).save(content, "PNG", compress_level=0)
-        image = StoredImage(content.getvalue(), height, width, orientation=1)
+        image = StoredImage(_blurred_noise(height, width), height, width, orientation=1)
         yield Case(f"A test picture of {width} x {height}", example, [image], _PROBE_TOLERANCE, original={})
+
+
+@functools.cache
+def _blurred_noise(height: int, width: int) -> bytes:
+    coarse = np.random.default_rng(0).integers(0, 256, (height // 4, width // 4, 3), np.uint8)
+    content = io.BytesIO()
+    Image.fromarray(coarse).resize((width, height)).save(content, "PNG", compress_level=0)
+    return content.getvalue()
