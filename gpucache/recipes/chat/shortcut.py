@@ -49,7 +49,7 @@ class Shortcut:
             return None
 
 
-@functools.lru_cache(8)
+@functools.lru_cache  # of the same size as that of transformers
 def _compiled(source: str) -> Any:
     """Kept here and not by a `Shortcut`, which must pickle."""
     utilities = sys.modules["transformers.utils.chat_template_utils"]
