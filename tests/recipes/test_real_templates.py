@@ -23,6 +23,8 @@ from tests.support.templates import (
 
 # With thinking off, as it is by default there, TRL leaves a row's reasoning unsupervised. We supervise it.
 REASONING_UNMARKED = ("laguna", "laguna_v2")
+# TRL marks the newline after a stop in every template but this one. We supervise it in all.
+NEWLINE_UNMARKED = ("tinyllama",)
 NEXT_ROLES = ("<|user|>", "<|observation|>")
 
 
@@ -76,6 +78,8 @@ def test_ids_are_stock_and_only_the_answers_and_their_stops_are_supervised(tmp_p
 
         theirs = trl_marks(name, tokenizer, messages, text, **options)
         if theirs is not None and not (kind == "reasoning" and name in REASONING_UNMARKED):
+            if name in NEWLINE_UNMARKED:
+                theirs = theirs.replace("⟧\n", "\n⟧")
             # Where the template leaves a call out, TRL supervises an empty answer. We do not.
             assert ours == re.sub(r"⟦( ?<[^<>]*>\n?)⟧", r"\1", theirs), kind
 
