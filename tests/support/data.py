@@ -43,9 +43,11 @@ def picture(height=48, width=64, seed=0):
 
 
 def page_of_text(size, mode="RGB", ground="white", ink="black"):
+    line = Image.new("L", (size[0], 24))  # with room for descenders
+    ImageDraw.Draw(line).text((2, 0), "The quick brown fox jumps over the lazy dog. " * 30, fill=255)
     page = Image.new(mode, size, ground)
-    for line in range(0, size[1], 12):
-        ImageDraw.Draw(page).text((2, line), "The quick brown fox jumps over the lazy dog. " * 30, fill=ink)
+    for top in range(0, size[1], 12):
+        page.paste(ink, (0, top), mask=line)
     return page
 
 
