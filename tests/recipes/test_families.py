@@ -324,8 +324,9 @@ def test_every_max_length_cuts_outside_images_or_leaves_the_sample_out(tmp_path,
             except OptionError:
                 assert not expected
                 continue
+        items = list(dataset)
         assert {
-            item["sample_id"]: (item["input_ids"].tolist(), len(item["images"])) for item in dataset
+            item["sample_id"]: (item["input_ids"].tolist(), len(item["images"])) for item in items
         } == expected
         assert dataset.left_out == 8 - len(expected)
         advises_fewer_pixels = [
@@ -334,4 +335,4 @@ def test_every_max_length_cuts_outside_images_or_leaves_the_sample_out(tmp_path,
         assert advises_fewer_pixels == [family.startswith(("qwen", "glm"))] * (len(expected) < 8)
         sizes = dataset.source.sizes(np.array(list(expected)))
         assert sizes.length.tolist() == [len(ids) for ids, _ in expected.values()]
-        assert sizes.supervised.tolist() == [(item["labels"] != -100).sum() for item in dataset]
+        assert sizes.supervised.tolist() == [(item["labels"] != -100).sum() for item in items]
