@@ -84,6 +84,7 @@ def test_ids_are_stock_and_only_the_answers_and_their_stops_are_supervised(tmp_p
             assert ours == re.sub(r"⟦( ?<[^<>]*>\n?)⟧", r"\1", theirs), kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_texts_that_look_like_other_turns_or_like_tags_fool_no_template(tmp_path, name):
     tokenizer = tokenizer_for(source(name))
@@ -106,6 +107,7 @@ def test_texts_that_look_like_other_turns_or_like_tags_fool_no_template(tmp_path
     assert "tool_response" not in second + third
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_texts_that_a_template_moves_do_not_lose_the_row(tmp_path, name):
     tokenizer, (ask, answer) = tokenizer_for(source(name)), CONVERSATIONS["single"]
