@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpucache._numbers import clamp
-from gpucache.errors import OptionError
+from gpucache.errors import GpuCacheError, OptionError
 from gpucache.loading.collation import Collation
 from gpucache.loading.lengths import LengthWarning
 from gpucache.loading.samples.protocol import Read, SampleSource
@@ -18,6 +18,7 @@ from gpucache.plan.steps import Plan, Position, Step
 # Enough reads in flight to keep a disk or a network busy.
 _SAMPLES_AHEAD = 256
 _STEPS_AHEAD = 2, 16  # the fewest and the most
+_IMAGE_BYTES_AT_ONCE = 3 << 20
 
 
 class Collated(NamedTuple):
@@ -113,9 +114,20 @@ class Reader:
         return _Fetch(taken, self._source.locate(sample_ids))
 
     def _collate(self, fetch: _Fetch) -> Iterator[Collated]:
-        """Step by step, so that the checksums of one overlap the decoding of the one before."""
+        """A few steps at a time: one alone runs cold, and a whole fetch keeps the decoders waiting."""
         samples = iter(fetch.read())
-        for step in fetch.steps:
-            self._length_warning.look_at(step)
-            of_step = list(itertools.islice(samples, sum(map(len, step.sequences))))
-            yield Collated(self._collation.of_step(of_step, step), step.after)
+        ready: list[Collated] = []
+        image_bytes = 0
+        try:
+            for step in fetch.steps:
+                self._length_warning.look_at(step)
+                of_step = list(itertools.islice(samples, sum(map(len, step.sequences))))
+                ready.append(Collated(self._collation.of_step(of_step, step), step.after))
+                image_bytes += sum(len(image.data) for sample in of_step for image in sample.images)
+                if image_bytes >= _IMAGE_BYTES_AT_ONCE:
+                    yield from ready
+                    ready, image_bytes = [], 0
+        except GpuCacheError:
+            yield from ready  # so that damage stops training at its own step
+            raise
+        yield from ready
