@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,6 +37,13 @@ def pytest_runtest_setup(item):
 
 def unavailable(requirement, reason):
     (pytest.fail if os.environ.get(requirement) else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ranks_pause_before_they_end():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "support" / "ranks"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="session")

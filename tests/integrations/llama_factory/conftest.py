@@ -15,20 +15,6 @@ def cache_root(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
 
 
-@pytest.fixture(autouse=True)
-def ranks_pause_before_they_end(tmp_path, monkeypatch):
-    """It destroys gloo at once, and torch 2.7 deadlocks if that is still freeing a collective's tensors."""
-    (folder := tmp_path / "site").mkdir()
-    (folder / "sitecustomize.py").write_text(
-        "import os, time\n"
-        "if 'RANK' in os.environ:\n"
-        "    import torch.distributed as dist\n"
-        "    destroy = dist.destroy_process_group\n"
-        "    dist.destroy_process_group = lambda: time.sleep(1) or destroy()\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-
-
 @pytest.fixture
 def steps(monkeypatch):
     """The inputs and the loss of every training step."""
