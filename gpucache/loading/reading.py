@@ -24,6 +24,7 @@ _IMAGE_BYTES_AT_ONCE = 3 << 20
 class Collated(NamedTuple):
     batch: dict[str, Any]
     after: Position
+    image_bytes: int
 
 
 class _Fetch(NamedTuple):
@@ -96,7 +97,7 @@ class Reader:
         fetch = self._fetch(steps, 1)
         while fetch:
             following = self._fetch(steps, min(most_steps, 2 * len(fetch.steps)))
-            yield from self._collate(fetch)
+            yield from _a_few_at_a_time(self._collate(fetch))
             fetch = following
 
     def _steps_from(self, position: Position) -> Iterator[Step]:
@@ -114,20 +115,24 @@ class Reader:
         return _Fetch(taken, self._source.locate(sample_ids))
 
     def _collate(self, fetch: _Fetch) -> Iterator[Collated]:
-        """A few steps at a time: one alone runs cold, and a whole fetch keeps the decoders waiting."""
         samples = iter(fetch.read())
-        ready: list[Collated] = []
-        image_bytes = 0
-        try:
-            for step in fetch.steps:
-                self._length_warning.look_at(step)
-                of_step = list(itertools.islice(samples, sum(map(len, step.sequences))))
-                ready.append(Collated(self._collation.of_step(of_step, step), step.after))
-                image_bytes += sum(len(image.data) for sample in of_step for image in sample.images)
-                if image_bytes >= _IMAGE_BYTES_AT_ONCE:
-                    yield from ready
-                    ready, image_bytes = [], 0
-        except GpuCacheError:
-            yield from ready  # so that damage stops training at its own step
-            raise
-        yield from ready
+        for step in fetch.steps:
+            self._length_warning.look_at(step)
+            of_step = list(itertools.islice(samples, sum(map(len, step.sequences))))
+            image_bytes = sum(len(image.data) for sample in of_step for image in sample.images)
+            yield Collated(self._collation.of_step(of_step, step), step.after, image_bytes)
+
+
+def _a_few_at_a_time(steps: Iterator[Collated]) -> Iterator[Collated]:
+    """A step that is collated alone runs cold, and a whole fetch of them keeps the decoders waiting."""
+    ready: list[Collated] = []
+    try:
+        for step in steps:
+            ready.append(step)
+            if sum(each.image_bytes for each in ready) >= _IMAGE_BYTES_AT_ONCE:
+                yield from ready
+                ready = []
+    except GpuCacheError:
+        yield from ready  # so that damage stops training at its own step
+        raise
+    yield from ready
