@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpucache._numbers import clamp
-from gpucache.errors import GpuCacheError, OptionError
+from gpucache.errors import OptionError
 from gpucache.loading.collation import Collation
 from gpucache.loading.lengths import LengthWarning
 from gpucache.loading.samples.protocol import Read, SampleSource
@@ -132,7 +132,7 @@ def _a_few_at_a_time(steps: Iterator[Collated]) -> Iterator[Collated]:
             if sum(each.image_bytes for each in ready) >= _IMAGE_BYTES_AT_ONCE:
                 yield from ready
                 ready = []
-    except GpuCacheError:
-        yield from ready  # so that damage stops training at its own step
+    except Exception:
+        yield from ready  # so that an error stops training at its own step
         raise
     yield from ready

@@ -1,9 +1,12 @@
 """Fillers, dummies and reading ahead."""
 
+import itertools
+
 import pytest
 import torch
 
 from gpucache import CachedDataset, Collator, Decoder, GpuCachedLoader
+from gpucache.loading.collation import Collation
 from gpucache.loading.reading import Reader
 
 
@@ -55,6 +58,21 @@ def test_bytes_are_asked_for_before_the_step_that_needs_them(visualglm_cache, mo
     assert ahead[0] == 0  # the first batch waits for no other
     assert min(ahead[1:-1]) >= 2
     assert len(asked) == 26
+
+
+def test_any_error_in_collating_comes_after_the_steps_before_it(visualglm_cache, monkeypatch):
+    of_step, steps = Collation.of_step, itertools.count()
+
+    def fails_at_the_seventh(*arguments):
+        if next(steps) == 6:
+            raise KeyError("as a user's recipe might")
+        return of_step(*arguments)
+
+    monkeypatch.setattr(Collation, "of_step", fails_at_the_seventh)
+    batches = iter(GpuCachedLoader(visualglm_cache, batch_size=1, shuffle=False, device="cpu"))
+    assert [next(batches).sample_ids for _ in range(6)] == [[number] for number in range(6)]
+    with pytest.raises(KeyError, match="recipe"):
+        next(batches)
 
 
 def test_drop_last_drops_only_the_packs_that_fill_no_step(chat_cache):
