@@ -1,6 +1,5 @@
 """Two real gloo processes. The tests start this same file under torchrun."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -80,5 +79,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](Path(sys.argv[2]))
     dist.barrier()
-    sys.stdout.flush()
-    os._exit(0)  # torch 2.7 deadlocks if gloo is destroyed while it frees a collective's tensors
+    dist.destroy_process_group()
