@@ -76,7 +76,7 @@ $(TORCH): | $(BIN)/pip
 	rm -f $(VENV)/.installed-torch-*
 	touch $@
 
-$(CORE): pyproject.toml gpucache/decode/_normalise.c $(if $(TORCH_INDEX),$(TORCH)) | $(BIN)/pip
+$(CORE): pyproject.toml $(wildcard gpucache/decode/*.[ch]) $(if $(TORCH_INDEX),$(TORCH)) | $(BIN)/pip
 	$(BIN)/pip install --editable .
 	touch $@
 
