@@ -13,6 +13,7 @@ import torch
 from gpucache._numbers import Bytes
 
 _MOST_SPARE = 8
+_PAGE = 4096
 
 
 class HostMemory:
@@ -40,4 +41,14 @@ class HostMemory:
                 return buffer
             self._spare.append(buffer)
         # With room for a larger batch. NumPy asks for huge pages, and untouched ones cost nothing.
-        return np.empty(size + size // 4, np.uint8)
+        return _from_a_page_start(size + size // 4)
+
+
+def _from_a_page_start(size: int) -> Bytes:
+    """Normalising is five times slower if it writes just ahead of where it reads, counted within a page.
+
+    The processor then takes each load for one of the last stores, and waits for it.
+    """
+    memory = np.empty(size + _PAGE, np.uint8)
+    start = -memory.ctypes.data % _PAGE
+    return memory[start : start + size]

@@ -18,3 +18,8 @@ def test_any_view_keeps_its_memory(keep):
     kept = keep(memory.empty((4, 100), torch.float32).fill_(7))
     memory.empty((4, 100), torch.float32).fill_(0)
     assert (kept == 7).all()
+
+
+@pytest.mark.parametrize("size", [1, 1000, 5_000_000])
+def test_memory_starts_on_a_page(size):
+    assert HostMemory().empty((size,), torch.float32).data_ptr() % 4096 == 0
