@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "_cell.h"
+#include "_streaming.h"
 
 /* Where the pictures go, and how. */
 typedef struct {
@@ -24,7 +25,8 @@ normalise_square(const Py_buffer *picture, Py_ssize_t top, Py_ssize_t left, cons
     for (Py_ssize_t y = top; y < top + target->merge * cell.y; y += cell.y) {
         for (Py_ssize_t x = left; x < left + target->merge * cell.x; x += cell.x) {
             const uint8_t *from = (uint8_t *)picture->buf + y * from_steps.y + x * from_steps.x;
-            normalise_cell(from, from_steps, (float *)to, to_steps, cell, target->factors.buf);
+            if (!stream_cell(from, from_steps, (float *)to, to_steps, cell, target->factors.buf))
+                normalise_cell(from, from_steps, (float *)to, to_steps, cell, target->factors.buf);
             to += target->cells.strides[0];
         }
     }
@@ -94,6 +96,7 @@ normalise_pictures(PyObject *arrays, const Target *target)
     char *to = target->cells.buf;
     for (Py_ssize_t number = 0; number < count; number++)
         to = normalise_picture(&pictures[number], target, to);
+    end_streaming();
     Py_END_ALLOW_THREADS
 
 release:

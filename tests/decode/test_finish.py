@@ -1,7 +1,9 @@
 """The finishing stage against plain loops, with torch and with the compiled loop."""
 
+import ctypes
 import itertools
 import math
+import mmap
 import sys
 
 import numpy as np
@@ -140,6 +142,36 @@ def test_the_compiled_loop_refuses_arrays_that_do_not_fit_together(compiled, wro
     assert not right["cells"].any()
     compiled(*right.values())
     assert (right["cells"] == 1).all()
+
+
+def between_forbidden_pages(content, at_the_end):
+    """A copy, which a read of one byte too many on that side would crash."""
+    page, room = mmap.PAGESIZE, math.ceil(content.size / mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for start in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
+    start = page + room - content.size if at_the_end else page
+    memory[start : start + content.size] = content
+    return memory[start : start + content.size]
+
+
+@pytest.mark.parametrize("cell", [(14, 14), (16, 16), (4, 4), (4, 5), (3, 8), (3, 6), (34, 34), (36, 36)])
+@pytest.mark.parametrize("frames", [1, 2])
+@pytest.mark.parametrize("in_planes", [True, False])
+def test_the_compiled_loop_stays_within_its_arrays_wherever_they_lie(compiled, cell, frames, in_planes):
+    height, width = cell
+    strides = (height * width, width, 1) if in_planes else (1, 4 * width, 4)
+    size = 3 * height * width if in_planes else 4 * height * width - 1
+    content = np.random.default_rng(0).integers(0, 256, size, np.uint8)
+    factors = np.array([[1, 0], [2, 1], [3, 2]], np.float32)
+    for at_the_end, floats_before in itertools.product([False, True], range(1, 5)):
+        picture = np.ndarray((3, *cell), np.uint8, between_forbidden_pages(content, at_the_end), 0, strides)
+        canvas = np.full(floats_before + frames * picture.size + 1, UNTOUCHED, np.float32)
+        cells = canvas[floats_before:-1].reshape(1, 3, frames, *cell)
+        compiled([picture], 1, factors, cells)
+        for channel, (scale, shift) in enumerate(factors):
+            assert (cells[0, channel] == picture[channel] * scale + shift).all()
+        assert canvas[floats_before - 1] == canvas[-1] == UNTOUCHED
 
 
 def test_loose_pictures_are_uploaded_once_for_both_sides_of_a_pair(monkeypatch):
