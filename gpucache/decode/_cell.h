@@ -3,6 +3,7 @@
 #pragma once
 
 #include <Python.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -21,6 +22,12 @@ static Axes
 axes_from(const Py_ssize_t *values, Py_ssize_t unit)
 {
     return (Axes){values[0] / unit, values[1] / unit, values[2] / unit, values[3] / unit};
+}
+
+static inline bool
+frames_are_dense(Axes steps, Axes shape)
+{
+    return steps.x == 1 && steps.y == shape.x;
 }
 
 /* The first two loops are the last one again, in forms that a compiler turns into vector code. */
@@ -48,12 +55,11 @@ static inline void
 normalise_cell(const uint8_t *from, Axes from_steps, float *to, Axes to_steps, Axes shape,
                const Factors *by_channel)
 {
-    int frames_are_dense = to_steps.x == 1 && to_steps.y == shape.x;
     for (int channel = 0; channel < CHANNELS; channel++, from += from_steps.channel, to += to_steps.channel) {
         Factors factors = by_channel[channel];
         for (Py_ssize_t frame = 0; frame < shape.frame; frame++) {
             float *to_frame = to + frame * to_steps.frame;
-            if (frame > 0 && frames_are_dense) {
+            if (frame > 0 && frames_are_dense(to_steps, shape)) {
                 memmove(to_frame, to, shape.y * shape.x * sizeof(float));
                 continue;
             }

@@ -5,17 +5,17 @@
 
 #pragma once
 
-#include <stdbool.h>
-
 #include "_cell.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
 
-/* Each caller gets a copy of its own, in which the step from one level to the next is a constant. */
+/* Each caller gets a copy of its own, in which the step between levels and the store are constants. */
 #define INLINED static inline __attribute__((always_inline))
 
 enum { LANES = 4, LARGEST_PATCH = 32 * 32 };
+
+typedef enum { ORDINARY, STREAMING } Store;
 
 static inline __m128
 values_of(__m128i levels, Factors factors)
@@ -45,35 +45,43 @@ last_levels_at(const uint8_t *from, Py_ssize_t step)
     return levels_at(from, step);
 }
 
+INLINED void
+store(Store kind, float *to, __m128 values)
+{
+    if (kind == STREAMING)
+        _mm_stream_ps(to, values);
+    else
+        _mm_storeu_ps(to, values);
+}
+
+/* Unless the width is of whole vectors, a line's last two overlap. */
+INLINED void
+store_frame(Store kind, const uint8_t *from, Axes from_steps, float *to, Axes shape, Factors factors)
+{
+    Py_ssize_t step = from_steps.x, last = shape.x - LANES;
+    for (Py_ssize_t y = 0; y < shape.y; y++) {
+        const uint8_t *levels = from + y * from_steps.y;
+        float *line = to + y * shape.x;
+        for (Py_ssize_t x = 0; x < last; x += LANES)
+            store(kind, line + x, values_of(levels_at(levels + x * step, step), factors));
+        store(kind, line + last, values_of(last_levels_at(levels + last * step, step), factors));
+    }
+}
+
 /* For lines of whole vectors. */
 INLINED void
 stream_lines(const uint8_t *from, Axes from_steps, float *to, Axes to_steps, Axes shape, Factors factors)
 {
-    Py_ssize_t step = from_steps.x, last = shape.x - LANES;
-    for (Py_ssize_t frame = 0; frame < shape.frame; frame++) {
-        for (Py_ssize_t y = 0; y < shape.y; y++) {
-            const uint8_t *levels = from + y * from_steps.y;
-            float *line = to + frame * to_steps.frame + y * shape.x;
-            for (Py_ssize_t x = 0; x < last; x += LANES)
-                _mm_stream_ps(line + x, values_of(levels_at(levels + x * step, step), factors));
-            _mm_stream_ps(line + last, values_of(last_levels_at(levels + last * step, step), factors));
-        }
-    }
+    for (Py_ssize_t frame = 0; frame < shape.frame; frame++)
+        store_frame(STREAMING, from, from_steps, to + frame * to_steps.frame, shape, factors);
 }
 
-/* For other lines, such as Qwen2-VL's of 14. Their last two vectors overlap, so they need a buffer. */
+/* For other lines, such as Qwen2-VL's of 14. Streaming stores must be aligned, so these need a buffer. */
 INLINED void
 stream_patch(const uint8_t *from, Axes from_steps, float *to, Axes to_steps, Axes shape, Factors factors)
 {
     float patch[LARGEST_PATCH];
-    Py_ssize_t step = from_steps.x, last = shape.x - LANES;
-    for (Py_ssize_t y = 0; y < shape.y; y++) {
-        const uint8_t *levels = from + y * from_steps.y;
-        float *line = patch + y * shape.x;
-        for (Py_ssize_t x = 0; x < last; x += LANES)
-            _mm_storeu_ps(line + x, values_of(levels_at(levels + x * step, step), factors));
-        _mm_storeu_ps(line + last, values_of(last_levels_at(levels + last * step, step), factors));
-    }
+    store_frame(ORDINARY, from, from_steps, patch, shape, factors);
     for (Py_ssize_t frame = 0; frame < shape.frame; frame++) {
         for (Py_ssize_t place = 0; place < shape.y * shape.x; place += LANES)
             _mm_stream_ps(to + frame * to_steps.frame + place, _mm_loadu_ps(patch + place));
@@ -97,11 +105,10 @@ can_stream(Axes from_steps, const float *to, Axes to_steps, Axes shape)
 {
     Py_ssize_t area = shape.y * shape.x;
     bool reads_vectors = (from_steps.x == 1 || from_steps.x == 4) && shape.x > LANES;
-    bool frames_are_dense = to_steps.x == 1 && to_steps.y == shape.x;
     bool frames_are_aligned = (uintptr_t)to % sizeof(__m128) == 0 && to_steps.channel % LANES == 0
                               && to_steps.frame % LANES == 0;
     bool writes_vectors = shape.x % LANES == 0 || (area % LANES == 0 && area <= LARGEST_PATCH);
-    return reads_vectors && frames_are_dense && frames_are_aligned && writes_vectors;
+    return reads_vectors && frames_are_dense(to_steps, shape) && frames_are_aligned && writes_vectors;
 }
 
 /* As `normalise_cell`, or false if the cell does not suit. `end_streaming` must follow the last one. */
