@@ -103,3 +103,9 @@ def chat_cache(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("chat")
     return build(folder, chat_rows(folder, 61))
+
+
+@pytest.fixture
+def a_call_for_each_batch(monkeypatch):
+    """Otherwise, timing decides which batches share a call of a serial backend."""
+    monkeypatch.setattr("gpucache.decode.backlog._MOST_IMAGES_TOGETHER", 0)

@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 
 from gpucache import DecodeError, GpuCachedLoader
-from gpucache.decode import backlog
 from gpucache.decode.backends import table
 from gpucache.decode.backends.cpu import CpuBackend
 from gpucache.decode.jobs import NO_SAMPLE
@@ -97,9 +96,8 @@ def as_png(image, pixels):
 
 
 @pytest.fixture
-def offer(monkeypatch):
+def offer(monkeypatch, a_call_for_each_batch):
     """Puts a class in the table, as the first choice on a CPU. Returns the list of its instances."""
-    monkeypatch.setattr(backlog, "_MOST_IMAGES_TOGETHER", 0)  # so that its calls are the batches
 
     def put(kind):
         instances = []

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 from gpucache import CachedDataset, Collator, DecodeError, Decoder, GpuCachedLoader
-from gpucache.decode import backlog
 from gpucache.decode.backends import dali, dali_graph, dali_install
 from gpucache.decode.backends.dali_graph import Chain, Tuning
 from gpucache.decode.backends.dali_memory import MOST_IMAGES_PER_CALL
@@ -101,13 +100,13 @@ def test_the_check_catches_dali_failing_to_start(visualglm_cache, monkeypatch):
         list(on_cpu_operators(visualglm_cache, batch_size=4))
 
 
+@pytest.mark.usefixtures("a_call_for_each_batch")
 def test_dali_goes_on_after_a_batch_that_it_cannot_decode(visualglm_cache, monkeypatch):
     def garble_sample_nine(chain, images):
         images = [image._replace(data=image.data[:40]) if image.sample_id == 9 else image for image in images]
         return dali_graph.graph_inputs(chain, images)
 
     monkeypatch.setattr(dali, "graph_inputs", garble_sample_nine)
-    monkeypatch.setattr(backlog, "_MOST_IMAGES_TOGETHER", 0)  # so that the call that fails is one batch
     with pytest.warns(UserWarning, match=r"samples \[7, 8, 9, 10, 11, 12, 13\]") as warned:
         batches = list(on_cpu_operators(visualglm_cache, batch_size=7))
     assert sum("dali backend" in str(warning.message) for warning in warned) == 1
@@ -130,8 +129,8 @@ def test_the_pipeline_is_built_once_and_not_before_the_first_batch(tmp_path, bui
 
 @pytest.mark.filterwarnings("error:The dali backend")
 @pytest.mark.parametrize(("widths", "pipelines"), [((60, 90, 60), 2), ((90, 60), 1), ((60, 60), 1)])
-def test_the_graph_learns_to_crop_when_a_picture_needs_it(tmp_path, monkeypatch, builds, widths, pipelines):
-    monkeypatch.setattr(backlog, "_MOST_IMAGES_TOGETHER", 0)  # so that DALI meets the pictures one by one
+@pytest.mark.usefixtures("a_call_for_each_batch")
+def test_the_graph_learns_to_crop_when_a_picture_needs_it(tmp_path, builds, widths, pipelines):
     names = [save_picture(tmp_path / f"{n}.jpg", 60, width, seed=n) for n, width in enumerate(widths)]
     rows = [{"image": name, "prompt": "p", "response": "r"} for name in names]
     processor = models.processor("llava")  # which cuts a square from the middle
