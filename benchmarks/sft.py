@@ -13,6 +13,7 @@ from typing import Any
 import datasets
 import torch
 import trl
+from transformers import PrinterCallback
 
 from benchmarks.data import photo_set
 from benchmarks.harness import CORES, interleave, isolated, print_rates, run_parts
@@ -86,6 +87,7 @@ def _rate(folder: Path, tokens: int, *, cached: bool, packing: bool) -> float:
         "qwen2", hidden_size=256, intermediate_size=1024, num_attention_heads=16, num_key_value_heads=16
     )
     trainer = kind(model, config, train_dataset=dataset, processing_class=models.processor("qwen2"))
+    trainer.remove_callback(PrinterCallback)
     began = time.perf_counter()
     trainer.train()
     return tokens / (time.perf_counter() - began)
