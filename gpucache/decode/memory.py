@@ -7,13 +7,12 @@ import collections
 import math
 import weakref
 
-import numpy as np
 import torch
 
 from gpucache._numbers import Bytes
+from gpucache.decode.buffers import from_a_page_start
 
 _MOST_SPARE = 8
-_PAGE = 4096
 
 
 class HostMemory:
@@ -41,14 +40,4 @@ class HostMemory:
                 return buffer
             self._spare.append(buffer)
         # With room for a larger batch. NumPy asks for huge pages, and untouched ones cost nothing.
-        return _from_a_page_start(size + size // 4)
-
-
-def _from_a_page_start(size: int) -> Bytes:
-    """Normalising is five times slower if it writes just ahead of where it reads, counted within a page.
-
-    The processor then takes each load for one of the last stores, and waits for it.
-    """
-    memory = np.empty(size + _PAGE, np.uint8)
-    start = -memory.ctypes.data % _PAGE
-    return memory[start : start + size]
+        return from_a_page_start(size + size // 4)
