@@ -5,6 +5,7 @@ import numpy as np
 from gpucache._numbers import Bytes
 
 _PAGE = 4096
+_PIXEL = 4  # bytes
 
 
 def from_a_page_start(size: int) -> Bytes:
@@ -15,3 +16,11 @@ def from_a_page_start(size: int) -> Bytes:
     memory = np.empty(size + _PAGE, np.uint8)
     start = -memory.ctypes.data % _PAGE
     return memory[start : start + size]
+
+
+def for_pictures(size: int) -> Bytes:
+    """One pixel past a page's start, so that few lines begin on a multiple of 32 bytes.
+
+    libjpeg-turbo writes such a line past the caches and waits for it, though we are about to read it.
+    """
+    return from_a_page_start(_PIXEL + size)[_PIXEL:]

@@ -13,6 +13,7 @@ import simplejpeg
 
 from gpucache._memo import Memo
 from gpucache._numbers import Bytes, Size, ceil_div
+from gpucache.decode.buffers import for_pictures
 from gpucache.decode.jobs import EncodedImage, passes, shape_of
 from gpucache.decode.pictures import is_jpeg, open_stored
 from gpucache.decode.resizers import PILLOW_FILTERS, Resizer, Step, fastest_resizer
@@ -55,7 +56,7 @@ class _Buffer:
         needed = size[0] * size[1] * 4
         if len(self._memory) < needed:
             # Doubled, because steps that have yet to run keep the old one. Untouched pages cost nothing.
-            self._memory = np.empty(max(needed, 2 * len(self._memory)), np.uint8)
+            self._memory = for_pictures(max(needed, 2 * len(self._memory)))
             self.pictures.clear()
         pixels: Bytes = np.ndarray((*size, 4), np.uint8, self._memory)
         return self.pictures.keep(size, _Picture(pixels, self._resizer.wrap(pixels)))

@@ -6,6 +6,7 @@ The kernel zeroes every fresh page, which costs as much as writing the pixels do
 import collections
 import math
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -18,7 +19,8 @@ _MOST_SPARE = 8
 class HostMemory:
     """Takes no lock, because a buffer can come back on any thread, in the middle of `empty` too."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int], Bytes] = from_a_page_start) -> None:
+        self._allocate = allocate
         self._spare: collections.deque[Bytes] = collections.deque(maxlen=_MOST_SPARE)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -40,4 +42,4 @@ class HostMemory:
                 return buffer
             self._spare.append(buffer)
         # With room for a larger batch. NumPy asks for huge pages, and untouched ones cost nothing.
-        return from_a_page_start(size + size // 4)
+        return self._allocate(size + size // 4)

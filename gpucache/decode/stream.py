@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gpucache.decode.buffers import for_pictures
 from gpucache.decode.memory import HostMemory
 
 Event = Any  # a torch.cuda.Event, or None on a device that works synchronously
@@ -19,7 +20,7 @@ class SideStream:
         self.device = device
         self._stream = _stream_of(device) if device.type == "cuda" else None
         # Apart, or pictures of many sizes would push the batches' few large buffers out.
-        self._staging_memory, self._batch_memory = HostMemory(), HostMemory()
+        self._staging_memory, self._batch_memory = HostMemory(for_pictures), HostMemory()
 
     def bind_thread(self) -> None:
         """A new thread starts on GPU 0, and any call that goes by the current device opens a context."""
@@ -76,7 +77,7 @@ class SideStream:
             tensor.record_stream(training)
 
     def free_spare_memory(self) -> None:
-        self._staging_memory, self._batch_memory = HostMemory(), HostMemory()
+        self._staging_memory, self._batch_memory = HostMemory(for_pictures), HostMemory()
 
 
 @functools.cache

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from gpucache._numbers import Bytes
 from gpucache.decode.backends.protocol import BackendOptions, Views
+from gpucache.decode.buffers import for_pictures
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage, shape_of
 from gpucache.decode.layout import Run
@@ -46,8 +45,8 @@ class CpuBackend:
 
     def _decoded_planes(self, image: EncodedImage) -> Bytes:
         """For one that must be resized, in a run of others that need not."""
-        (size,) = image.view_sizes()
-        pixels = np.empty((*size, 4), np.uint8)
+        ((height, width),) = image.view_sizes()
+        pixels = for_pictures(height * width * 4).reshape(height, width, 4)
         self._decode_into([image], [[pixels]])
         return pixels.transpose(2, 0, 1)[:3]
 
