@@ -18,6 +18,7 @@ from torchvision import transforms
 from benchmarks.data import PhotoSet
 from benchmarks.harness import CORES, seconds
 from gpucache import GpuCachedLoader
+from gpucache.decode.buffers import for_pictures
 from gpucache.recipes.geometry import CLIP_MEAN, CLIP_STD
 
 BATCH = 32
@@ -193,12 +194,12 @@ def bare_dali(files: PhotoSet, shuffle: bool, device: str = "cpu") -> Epoch:
 def decoding_alone(files: PhotoSet, threads: int = CORES) -> float:
     """Images a second for libjpeg-turbo, from memory into a reused buffer: the limit for raw bytes."""
     jpegs = [Path(path).read_bytes() for path in files.paths()]
-    most = max(3 * height * width for height, width, *_ in map(simplejpeg.decode_jpeg_header, jpegs))
+    most = max(4 * height * width for height, width, *_ in map(simplejpeg.decode_jpeg_header, jpegs))
 
     def decode(first: int) -> None:
-        buffer = np.empty(most, np.uint8)
+        buffer = for_pictures(most)
         for jpeg in jpegs[first::threads]:
-            simplejpeg.decode_jpeg(jpeg, buffer=buffer, strict=False)
+            simplejpeg.decode_jpeg(jpeg, "RGBX", buffer=buffer, strict=False)
 
     with ThreadPoolExecutor(threads) as pool:
         return files.count / seconds(lambda: list(pool.map(decode, range(threads))))
