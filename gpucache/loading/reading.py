@@ -15,8 +15,8 @@ from gpucache.plan.order import Order
 from gpucache.plan.population import IN_ORDER, Shuffle
 from gpucache.plan.steps import Plan, Position, Step
 
-# Enough reads in flight to keep a disk or a network busy.
-_SAMPLES_AHEAD = 256
+# Enough to keep a disk or a network busy, and to make a fetch's fixed cost small.
+_SAMPLES_AHEAD = 512
 _STEPS_AHEAD = 2, 16  # the fewest and the most
 _IMAGE_BYTES_AT_ONCE = 3 << 20
 
