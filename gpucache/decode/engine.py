@@ -18,6 +18,10 @@ from gpucache.recipes.visions.protocol import Vision
 
 # Few enough that a run's pictures are still in the processor's cache when they are finished.
 _MOST_PIXELS_IN_A_RUN = 2_000_000
+# Small files decode so fast that the threads run out of work while the reader is busy. Short runs keep them
+# on the oldest batch, which leaves the others in reserve. For larger files they would only cost more Python.
+_SMALL_FILE_BYTES = 50_000
+_MOST_PIXELS_IN_A_SHORT_RUN = 420_000
 
 _Targets = Sequence[torch.Tensor]  # the cells of each copy of a batch
 
@@ -92,7 +96,7 @@ class Engine:
         if not images:
             return []
         images_per_thread = ceil_div(len(images), self._threads.for_next_batch())
-        runs = runs_of(images, longest=images_per_thread, most_pixels=_MOST_PIXELS_IN_A_RUN)
+        runs = runs_of(images, longest=images_per_thread, most_pixels=_most_pixels_in_a_run(images))
         return [
             self._threads.submit(self._fill, [run], partial(backend.decode, [run]), targets) for run in runs
         ]
@@ -101,3 +105,8 @@ class Engine:
         for run, views in zip(runs, decode(), strict=True):
             for cells in targets:
                 self._finisher.finish(run, views, cells)
+
+
+def _most_pixels_in_a_run(images: Sequence[Placed]) -> int:
+    mean_bytes = sum(len(placed.image.data) for placed in images) / len(images)
+    return _MOST_PIXELS_IN_A_SHORT_RUN if mean_bytes < _SMALL_FILE_BYTES else _MOST_PIXELS_IN_A_RUN
