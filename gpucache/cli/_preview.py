@@ -45,7 +45,7 @@ def _kept(samples: CachedSamples, start: int) -> Iterator[int]:
 
 def _preview(samples: CachedSamples, sample_id: int, vocabulary: Mapping[int, bytes]) -> Preview:
     recipe, sample_ids = samples.recipe, np.array([sample_id])
-    (sample,) = samples.locate(sample_ids)()
+    (sample,) = samples.locate(sample_ids)().checked()
     ids, labels = sample.segment.ids.tolist(), sample.segment.labels.tolist()
     if recipe.task.has_separate_target or recipe.task.generates:
         ids, labels = ids + labels, [IGNORE] * len(ids) + labels

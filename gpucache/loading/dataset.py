@@ -98,7 +98,7 @@ class CachedDataset:
             raise IndexError(f"{indices} is out of range for {len(self)} samples")
         read = self.source.locate(self.source.draw(0, numbers % len(self), IN_ORDER))
         has_labels = not self.source.about.recipe.task.generates
-        return [as_item(sample, has_labels=has_labels) for sample in read()]
+        return [as_item(sample, has_labels=has_labels) for sample in read().checked()]
 
     def row(self, sample_id: int) -> dict[Any, Any]:
         """The columns that the cache keeps of a sample's source row, with `__source__` and `__row__`."""

@@ -10,7 +10,8 @@ from gpucache._numbers import clamp
 from gpucache.errors import OptionError
 from gpucache.loading.collation import Collation
 from gpucache.loading.lengths import LengthWarning
-from gpucache.loading.samples.protocol import Read, SampleSource
+from gpucache.loading.prefetch import several_at_a_time
+from gpucache.loading.samples.protocol import Read, Sample, SampleSource
 from gpucache.plan.order import Order
 from gpucache.plan.population import IN_ORDER, Shuffle
 from gpucache.plan.steps import Plan, Position, Step
@@ -18,13 +19,13 @@ from gpucache.plan.steps import Plan, Position, Step
 # Enough to keep a disk or a network busy, and to make a fetch's fixed cost small.
 _SAMPLES_AHEAD = 512
 _STEPS_AHEAD = 2, 16  # the fewest and the most
-_IMAGE_BYTES_AT_ONCE = 3 << 20
+# A step that is collated alone runs cold, and a whole fetch of them keeps the decoders waiting.
+_STEPS_COLLATED_TOGETHER = 4
 
 
 class Collated(NamedTuple):
     batch: dict[str, Any]
     after: Position
-    image_bytes: int
 
 
 class _Fetch(NamedTuple):
@@ -93,11 +94,11 @@ class Reader:
         most_steps = clamp(_SAMPLES_AHEAD // self.plan.batch_size, *_STEPS_AHEAD)
         # Nothing overlaps the first batch, so it waits for no other, and the fetches start small.
         if first := self._fetch(steps, 1):
-            yield from self._collate(first)
+            yield from self._read(first)
         fetch = self._fetch(steps, 1)
         while fetch:
             following = self._fetch(steps, min(most_steps, 2 * len(fetch.steps)))
-            yield from _a_few_at_a_time(self._collate(fetch))
+            yield from self._read(fetch)
             fetch = following
 
     def _steps_from(self, position: Position) -> Iterator[Step]:
@@ -114,25 +115,17 @@ class Reader:
         sample_ids = np.concatenate([members for step in taken for members in step.sequences])
         return _Fetch(taken, self._source.locate(sample_ids))
 
-    def _collate(self, fetch: _Fetch) -> Iterator[Collated]:
-        samples = iter(fetch.read())
-        for step in fetch.steps:
-            self._length_warning.look_at(step)
-            of_step = list(itertools.islice(samples, sum(map(len, step.sequences))))
-            image_bytes = sum(len(image.data) for sample in of_step for image in sample.images)
-            yield Collated(self._collation.of_step(of_step, step), step.after, image_bytes)
+    def _read(self, fetch: _Fetch) -> Iterator[Collated]:
+        """A step's images are checked last, as going through them evicts all else from the core's caches."""
+        samples, check = fetch.read()
+        counts = [sum(map(len, step.sequences)) for step in fetch.steps]
+        bounds = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
+        samples_by_step = [samples[start:stop] for start, stop in bounds]
+        steps = several_at_a_time(map(self._collate, fetch.steps, samples_by_step), _STEPS_COLLATED_TOGETHER)
+        for collated, (start, stop) in zip(steps, bounds, strict=True):
+            check(start, stop)
+            yield collated
 
-
-def _a_few_at_a_time(steps: Iterator[Collated]) -> Iterator[Collated]:
-    """A step that is collated alone runs cold, and a whole fetch of them keeps the decoders waiting."""
-    ready: list[Collated] = []
-    try:
-        for step in steps:
-            ready.append(step)
-            if sum(each.image_bytes for each in ready) >= _IMAGE_BYTES_AT_ONCE:
-                yield from ready
-                ready = []
-    except Exception:
-        yield from ready  # so that an error stops training at its own step
-        raise
-    yield from ready
+    def _collate(self, step: Step, samples: list[Sample]) -> Collated:
+        self._length_warning.look_at(step)
+        return Collated(self._collation.of_step(samples, step), step.after)

@@ -6,8 +6,8 @@ views stay valid under fork and after a close.
 
 import os
 import threading
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -24,6 +24,21 @@ os.register_at_fork(
 )
 
 
+class Unchecked(NamedTuple):
+    """Read-only views of values whose bytes have not been touched."""
+
+    values: list[Bytes]
+    checksums: list[int]
+    files: list[MappedFile]
+    offsets: list[int]
+
+    def check(self, start: int, stop: int) -> None:
+        """The values from one place in the list up to another."""
+        for place in range(start, stop):
+            if xxhash.xxh3_64_intdigest(self.values[place].data) != self.checksums[place]:
+                raise damaged(self.files[place].path, f"fails its checksum at byte {self.offsets[place]:,}")
+
+
 class ShardReader:
     def __init__(self, folder: Path, shards: list[File]) -> None:
         self._folder = folder
@@ -32,17 +47,14 @@ class ShardReader:
 
     def read(self, ranges: Entries) -> list[Bytes]:
         """Read-only views of the values, each checked against its checksum."""
-        return list(self.read_lazily(ranges))
+        unchecked = self.unchecked(ranges)
+        unchecked.check(0, len(ranges))
+        return unchecked.values
 
-    def read_lazily(self, ranges: Entries) -> Iterator[Bytes]:
-        """The same, but a value is not touched until it is asked for."""
+    def unchecked(self, ranges: Entries) -> Unchecked:
         files, starts, ends = self._places(ranges)
         values = [file.bytes[start:end] for file, start, end in zip(files, starts, ends, strict=True)]
-        checksums = ranges["checksum"].tolist()
-        for file, start, value, checksum in zip(files, starts, values, checksums, strict=True):
-            if xxhash.xxh3_64_intdigest(value.data) != checksum:
-                raise damaged(file.path, f"fails its checksum at byte {start:,}")
-            yield value
+        return Unchecked(values, ranges["checksum"].tolist(), files, starts)
 
     def read_ahead(self, ranges: Entries) -> None:
         shards, shard_of_range = np.unique(ranges["shard"], return_inverse=True)

@@ -5,7 +5,16 @@ import shutil
 import pytest
 
 from gpucache import CachedDataset, CacheError, GpuCachedLoader, Mixture
-from tests.support.data import build, chat_rows, contents, python, rewrite_manifest, visualglm_rows
+from tests.support import models
+from tests.support.data import (
+    build,
+    chat_rows,
+    contents,
+    python,
+    rewrite_manifest,
+    save_picture,
+    visualglm_rows,
+)
 from tests.support.faults import damage_and_read
 
 
@@ -79,14 +88,45 @@ print(sorted(sample for batch in loader for sample in batch.sample_ids))
     assert python("-c", script).stdout.strip() == str(list(range(150)))
 
 
-@pytest.mark.parametrize("opened", [CachedDataset, lambda cache: Mixture([CachedDataset(cache)])])
-def test_a_damaged_image_stops_training_at_its_own_step(tmp_path, opened):
-    cache = build(tmp_path, visualglm_rows(tmp_path, 12))
-    *_, (image,) = contents(cache)[6]
+def rows_with_up_to_two_images(folder, answers):
+    """Row 8 has two, of which the second is 7.jpg."""
+    rows = []
+    for number in range(12):
+        names = [f"before-{number}.jpg", f"{number}.jpg"][(number + 2) % 3 :]
+        for seed, name in enumerate(names, 2 * number):
+            save_picture(folder / name, 40, 50, seed=seed)
+        rows.append({"images": names, "prompt": "<image>" * len(names) + "p", **answers})
+    return rows
+
+
+def in_two_parts(cache):
+    dataset = CachedDataset(cache)
+    return Mixture([dataset.select(range(0, 12, 2)), dataset.select(range(1, 12, 2))])
+
+
+@pytest.mark.parametrize(
+    ("answers", "opened"),
+    [
+        ({"response": "r"}, CachedDataset),
+        ({"response": "r"}, lambda cache: CachedDataset(cache, prompts_only=True)),
+        ({"chosen": "good", "rejected": "bad"}, CachedDataset),
+        ({"response": "r"}, in_two_parts),
+    ],
+    ids=["samples", "prompts", "pairs", "a mixture"],
+)
+def test_a_damaged_image_stops_training_at_its_own_step(tmp_path, answers, opened):
+    cache = build(tmp_path, rows_with_up_to_two_images(tmp_path, answers), model=models.processor("llava"))
+    intact = opened(cache)
+    sample_ids = [item["sample_id"] for item in intact]
+    place = [intact.row(sample_id)["__row__"] for sample_id in sample_ids].index(8)
+    image = (tmp_path / "7.jpg").read_bytes()
     (shard,) = cache.glob("images-*.lmdb")
     shard.chmod(0o644)
     shard.write_bytes(shard.read_bytes().replace(image, image[::-1]))
-    batches = iter(GpuCachedLoader(opened(cache), batch_size=1, shuffle=False, device="cpu"))
-    assert [next(batches).sample_ids for _ in range(6)] == [[number] for number in range(6)]
+    dataset = opened(cache)
+    batches = iter(GpuCachedLoader(dataset, batch_size=1, shuffle=False, device="cpu"))
+    assert [next(batches).sample_ids for _ in range(place)] == [[each] for each in sample_ids[:place]]
     with pytest.raises(CacheError, match=f"{shard.name} fails its checksum"):
         next(batches)
+    with pytest.raises(CacheError, match=f"{shard.name} fails its checksum"):
+        dataset[place]

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpucache._numbers import Bytes, Ints
 from gpucache.loading.samples.cached import CachedSamples, row_of
-from gpucache.loading.samples.protocol import Change, Read, Row, Sample, SampleSource
+from gpucache.loading.samples.protocol import Change, Fetched, Read, Row, Sample, SampleSource
 from gpucache.loading.samples.token_streams import BySide, InInputOrder, Pieces, TokenStream
 from gpucache.plan.split import bar_for, scores
 from gpucache.recipes.tasks.cut import Cut, Sizes
@@ -84,7 +84,7 @@ class Blocks(CachedSamples):
         pieces = self.stream.pieces(self.cache.index, starts, starts + 1)
         return super()._records(pieces.numbers[pieces.holding(starts)])
 
-    def _read_blocks(self, sample_ids: Ints, pieces: Pieces) -> list[Sample]:
+    def _read_blocks(self, sample_ids: Ints, pieces: Pieces) -> Fetched:
         ids_of_piece = [record_ids(record) for record in super()._records(pieces.numbers)]
         starts, ends = self._ranges(sample_ids)
         firsts, lasts = pieces.holding(starts), pieces.holding(ends - 1)
@@ -93,10 +93,11 @@ class Blocks(CachedSamples):
         for first, last, skipped, length in np.stack([firsts, lasts, skips, lengths], axis=1).tolist():
             blocks.append(np.concatenate(ids_of_piece[first : last + 1])[skipped : skipped + length])
         segments = self._cut(lengths).apply(blocks)
-        return [
+        samples = [
             Sample(sample_id, segment, [])
             for sample_id, segment in zip(sample_ids.tolist(), segments, strict=True)
         ]
+        return Fetched(samples, check=lambda start, stop: None)  # they have no images
 
     def _cut(self, lengths: Ints) -> Cut:
         """To the task, a block is a sample with no image, all of it supervised."""

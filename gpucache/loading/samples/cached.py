@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpucache._numbers import Bytes, Ints, clamp, places_in, starts_of
+from gpucache._numbers import Bytes, Ints, clamp, in_pieces, places_in, starts_of
 from gpucache.decode.jobs import EncodedImage
-from gpucache.loading.samples.protocol import About, Change, Read, Row, Sample, SampleSource
+from gpucache.loading.samples.protocol import About, Change, Fetched, Read, Row, Sample, SampleSource
 from gpucache.recipes.composed import Limits, TrainingRecipe
 from gpucache.recipes.fingerprint import for_processor
 from gpucache.recipes.tasks.cut import Sizes
@@ -105,33 +105,36 @@ class CachedSamples(SampleSource):
     def _records(self, sample_ids: Ints) -> list[Bytes]:
         return self.cache.records.read(self.cache.index.samples.take(sample_ids))
 
-    def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
+    def _read(self, sample_ids: Ints, view: IndexView) -> Fetched:
         records = self.cache.records.read(view.samples)
-        samples = self._samples(sample_ids, view, list(map(record_ids, records)))
+        fetched = self._samples(sample_ids, view, list(map(record_ids, records)))
         if self.recipe.vision.knows_lengths:
-            return samples
-        return (
+            return fetched
+        with_prompts = [
             sample._replace(prompt=record_text(record).prompt)
-            for sample, record in zip(samples, records, strict=True)
-        )
+            for sample, record in zip(fetched.unchecked, records, strict=True)
+        ]
+        return Fetched(with_prompts, fetched.check)
 
-    def _samples(self, sample_ids: Ints, view: IndexView, stored: Sequence[TokenIds]) -> Iterable[Sample]:
+    def _samples(self, sample_ids: Ints, view: IndexView, stored: Sequence[TokenIds]) -> Fetched:
         segments = self.recipe.cut(view).apply(stored)
         # A segment has the geometries of the images that truncation has left, which are the first ones.
         geometries = [segment.geometries for segment in segments]
         counts = np.array(list(map(len, geometries)))
         entries = view.images[places_in(starts_of(view.samples["slots"]), counts)]
+        contents = self.cache.images.unchecked(entries)
         images = map(
             EncodedImage,
-            self.cache.images.read_lazily(entries),
+            contents.values,
             entries["stored_height"].tolist(),
             entries["stored_width"].tolist(),
             entries["orientation"].tolist(),
             itertools.chain.from_iterable(geometries),
             sample_ids.repeat(counts).tolist(),
         )
-        images_by_sample = (list(itertools.islice(images, count)) for count in counts.tolist())
-        return map(Sample, sample_ids.tolist(), segments, images_by_sample)
+        samples = list(map(Sample, sample_ids.tolist(), segments, in_pieces(list(images), counts)))
+        images_before = [0, *counts.cumsum().tolist()]
+        return Fetched(samples, lambda start, stop: contents.check(images_before[start], images_before[stop]))
 
 
 def row_of(record: Bytes) -> Row:

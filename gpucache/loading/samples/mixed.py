@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from gpucache._numbers import Ints
 from gpucache.errors import OptionError
-from gpucache.loading.samples.protocol import About, Change, Read, Row, Sample, SampleSource
+from gpucache.loading.samples.protocol import About, Change, Fetched, Read, Row, SampleSource
 from gpucache.loading.samples.shared_recipe import leading_part, shared_recipe
 from gpucache.plan.mixing import apportion, groups_of, in_turn, interleaved
 from gpucache.plan.population import Shuffle
@@ -139,10 +139,21 @@ class Mixed(SampleSource):
         return answers, np.argsort(np.argsort(part_numbers, kind="stable"))
 
 
-def _read(reads: Mapping[int, Read], part_numbers: Ints, sample_ids: Ints) -> Iterator[Sample]:
+def _read(reads: Mapping[int, Read], part_numbers: Ints, sample_ids: Ints) -> Fetched:
     """Each sample from its part's read, and under the mixture's ID."""
-    by_part = {number: iter(read()) for number, read in reads.items()}
+    by_part = {number: read() for number, read in reads.items()}
+    taken = dict.fromkeys(by_part, 0)
+    samples, origins = [], []
     for number, sample_id in zip(part_numbers.tolist(), sample_ids.tolist(), strict=True):
-        sample = next(by_part[number])
+        part, place = by_part[number], taken[number]
+        taken[number] += 1
+        sample = part.unchecked[place]
         images = [image._replace(sample_id=sample_id) for image in sample.images]
-        yield sample._replace(sample_id=sample_id, images=images)
+        samples.append(sample._replace(sample_id=sample_id, images=images))
+        origins.append((part, place))
+
+    def check(start: int, stop: int) -> None:
+        for part, place in origins[start:stop]:
+            part.check(place, place + 1)
+
+    return Fetched(samples, check)

@@ -1,13 +1,12 @@
 """A cache's records, each read as the two sides of a preference pair."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpucache._numbers import Ints
 from gpucache.loading.samples.cached import CachedSamples
-from gpucache.loading.samples.protocol import Sample
+from gpucache.loading.samples.protocol import Fetched
 from gpucache.recipes.tasks.cut import Sizes
 from gpucache.store.index import IndexView
 from gpucache.store.pairs import sides_of
@@ -27,7 +26,7 @@ class PairSamples(CachedSamples):
             cut=chosen.cut | rejected.cut,
         )
 
-    def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
+    def _read(self, sample_ids: Ints, view: IndexView) -> Fetched:
         sides = sides_of(view)
         chosen_ids, rejected_ids = [], []
         edges = zip(sides.prompt_length.tolist(), sides.chosen.samples["length"].tolist(), strict=True)
@@ -37,6 +36,10 @@ class PairSamples(CachedSamples):
             ids = record_ids(record)
             chosen_ids.append(ids[:chosen_end])
             rejected_ids.append(np.concatenate([ids[:prompt_end], ids[chosen_end:]]))
-        samples = self._samples(sample_ids, sides.chosen, chosen_ids)
+        chosen = self._samples(sample_ids, sides.chosen, chosen_ids)
         rejected = self.recipe.cut(sides.rejected).apply(rejected_ids)
-        return (sample._replace(rejected=segment) for sample, segment in zip(samples, rejected, strict=True))
+        pairs = [
+            sample._replace(rejected=segment)
+            for sample, segment in zip(chosen.unchecked, rejected, strict=True)
+        ]
+        return Fetched(pairs, chosen.check)

@@ -1,7 +1,7 @@
 """A cache's records, each read as the prompt for its last answer."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from gpucache._numbers import Bytes, Ints, starts_of
 from gpucache.errors import OptionError
 from gpucache.loading.samples.cached import CachedSamples
-from gpucache.loading.samples.protocol import Sample
+from gpucache.loading.samples.protocol import Fetched
 from gpucache.store.index import IndexView
 from gpucache.store.records import record_ids, record_prompt
 
@@ -43,16 +43,17 @@ class PromptSamples(CachedSamples):
             span_owner=view.span_owner[:0],
         )
 
-    def _read(self, sample_ids: Ints, view: IndexView) -> Iterable[Sample]:
+    def _read(self, sample_ids: Ints, view: IndexView) -> Fetched:
         prompts = list(map(_spelled_out, self.cache.records.read(view.samples)))
         slots = view.slots.copy()
         slots["position"] = [slot for prompt in prompts for slot in prompt.slots]  # in place of the stand-ins
         stored = [prompt.ids for prompt in prompts]
-        samples = self._samples(sample_ids, dataclasses.replace(view, slots=slots), stored)
-        return (
+        fetched = self._samples(sample_ids, dataclasses.replace(view, slots=slots), stored)
+        samples = [
             sample._replace(segment=sample.segment._replace(labels=prompt.answer), prompt=prompt.text)
-            for sample, prompt in zip(samples, prompts, strict=True)
-        )
+            for sample, prompt in zip(fetched.unchecked, prompts, strict=True)
+        ]
+        return Fetched(samples, fetched.check)
 
 
 class _WholePrompt(NamedTuple):

@@ -1,6 +1,6 @@
 """The Sample source seam."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -30,8 +30,18 @@ class Sample(NamedTuple):
         return (self.segment,) if self.rejected is None else (self.segment, self.rejected)
 
 
-# Its result can be gone through once, and checks each sample's images as it hands that sample out.
-Read = Callable[[], Iterable[Sample]]
+class Fetched(NamedTuple):
+    """Samples whose images have not been touched. Nothing may use an image's bytes before it is checked."""
+
+    unchecked: list[Sample]
+    check: Callable[[int, int], None]  # the images of the samples from one place in the list up to another
+
+    def checked(self) -> list[Sample]:
+        self.check(0, len(self.unchecked))
+        return self.unchecked
+
+
+Read = Callable[[], Fetched]
 Row = dict[Any, Any]
 Change = Callable[["CachedSamples"], "CachedSamples"]
 
