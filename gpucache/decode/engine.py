@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from gpucache.decode.backends.table import open_backends
 from gpucache.decode.backlog import Backlog
 from gpucache.decode.finish import Finisher, finish_padding
 from gpucache.decode.jobs import EncodedImage
-from gpucache.decode.layout import Placed, Run, lay_out, runs_of
+from gpucache.decode.layout import Layout, Placed, Run, lay_out, runs_of
 from gpucache.decode.threads import Queued, Threads
 from gpucache.recipes.visions.protocol import Vision
 
@@ -24,6 +25,21 @@ _SMALL_FILE_BYTES = 50_000
 _MOST_PIXELS_IN_A_SHORT_RUN = 420_000
 
 _Targets = Sequence[torch.Tensor]  # the cells of each copy of a batch
+
+
+class _Work(NamedTuple):
+    """What a thread does in one go."""
+
+    submit: Callable[..., Future[Queued]]
+    runs: Sequence[Run]
+    decode: Callable[[], list[Views]]
+
+
+class Prepared(NamedTuple):
+    """A batch that has been laid out, and has no pixel tensor yet."""
+
+    layout: Layout
+    work: list[_Work]
 
 
 class Engine:
@@ -48,20 +64,14 @@ class Engine:
     def backend(self) -> str:
         return self._chosen.name
 
-    def start(
-        self, sequences: Sequence[Sequence[EncodedImage]], dtype: torch.dtype, *, copies: int = 1
-    ) -> tuple[dict[str, torch.Tensor], list[Future[Queued]]]:
-        """The pixel tensors for the images of a batch's sequences, and the work that is filling them.
+    @property
+    def shares_calls(self) -> bool:
+        """Whether a batch's images are decoded along with those of later ones that have been prepared."""
+        return self._chosen.serial
 
-        The batch has those sequences `copies` times over. Each image is still decoded once.
-        """
-        pixels = self._pixels
-        layout = lay_out(sequences, self._vision, pixels)
-        canvas = self._stream.empty((copies * layout.shape[0], *layout.shape[1:]), dtype)
-        tensors = {pixels.key: canvas}
-        all_cells = self._finisher.cells_of(canvas)
-        targets = all_cells.chunk(copies) if copies > 1 else [all_cells]
-
+    def prepare(self, sequences: Sequence[Sequence[EncodedImage]]) -> Prepared:
+        """For the images of a batch's sequences."""
+        layout = lay_out(sequences, self._vision, self._pixels)
         accepted, refused = [], []
         for placed in layout.images:
             if self._chosen.accepts(placed.image):
@@ -69,10 +79,24 @@ class Engine:
             else:
                 refused.append(placed)
         if self._chosen.serial:
-            futures = self._submit_serial(accepted, targets)
+            work = self._serial_work(accepted)
         else:
-            futures = self._submit(self._chosen, accepted, targets)
-        futures += self._submit(self._reference, refused, targets)
+            work = self._parallel_work(self._chosen, accepted)
+        return Prepared(layout, work + self._parallel_work(self._reference, refused))
+
+    def start(
+        self, batch: Prepared, dtype: torch.dtype, *, copies: int = 1
+    ) -> tuple[dict[str, torch.Tensor], list[Future[Queued]]]:
+        """Its pixel tensors, and the work that is filling them.
+
+        They have its sequences `copies` times over. Each image is still decoded once.
+        """
+        pixels, layout = self._pixels, batch.layout
+        canvas = self._stream.empty((copies * layout.shape[0], *layout.shape[1:]), dtype)
+        tensors = {pixels.key: canvas}
+        all_cells = self._finisher.cells_of(canvas)
+        targets = all_cells.chunk(copies) if copies > 1 else [all_cells]
+        futures = [work.submit(self._fill, work.runs, work.decode, targets) for work in batch.work]
 
         if pixels.mask_key is not None:
             sequence_count, cell_count = layout.shape[:2]
@@ -86,20 +110,18 @@ class Engine:
         """Free the backend's memory. The threads must have been shut down."""
         self._chosen.close()
 
-    def _submit_serial(self, images: list[Placed], targets: _Targets) -> list[Future[Queued]]:
+    def _serial_work(self, images: list[Placed]) -> list[_Work]:
         if not images:
             return []
         runs = runs_of(images, longest=len(images))
-        return [self._threads.submit_serial(self._fill, runs, self._backlog.add(runs), targets)]
+        return [_Work(self._threads.submit_serial, runs, self._backlog.add(runs))]
 
-    def _submit(self, backend: Backend, images: list[Placed], targets: _Targets) -> list[Future[Queued]]:
+    def _parallel_work(self, backend: Backend, images: list[Placed]) -> list[_Work]:
         if not images:
             return []
         images_per_thread = ceil_div(len(images), self._threads.for_next_batch())
         runs = runs_of(images, longest=images_per_thread, most_pixels=_most_pixels_in_a_run(images))
-        return [
-            self._threads.submit(self._fill, [run], partial(backend.decode, [run]), targets) for run in runs
-        ]
+        return [_Work(self._threads.submit, [run], partial(backend.decode, [run])) for run in runs]
 
     def _fill(self, runs: Sequence[Run], decode: Callable[[], list[Views]], targets: _Targets) -> None:
         for run, views in zip(runs, decode(), strict=True):

@@ -46,7 +46,8 @@ class Decoder:
     def __call__(self, collated: Mapping[str, Any]) -> Batch:
         # Threads cannot write to tensors that were made in another thread's inference mode.
         with torch.inference_mode(False):
-            return self._decoding.start(collated).result()
+            start = self._decoding.prepare(collated)
+            return start().result()
 
     def close(self) -> None:
         """End the threads and free DALI's memory."""

@@ -1,8 +1,9 @@
 """A collated batch to the model's inputs on the training device, in the background."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from gpucache.loading.batch import Batch, tensors_in
 from gpucache.loading.collation import ENCODED, Encoded
 from gpucache.loading.masks import attention_masks
 from gpucache.loading.samples.protocol import SampleSource
-from gpucache.loading.stages import open_stage
+from gpucache.loading.stages import Start, open_stage
 from gpucache.recipes.tasks.packing import MaskSpec
 
 # More threads than this only contend for the GIL.
@@ -65,15 +66,25 @@ class Decoding:
         self.threads = Threads(self.stream, count, batches_overlap=batches_overlap)
         self._dtype = dtype
         self._stage = open_stage(source, self.threads, backend)
+        # A call for more batches than are prefetched would keep training waiting, and the default is two.
+        self.batches_together = 2 if batches_overlap and self._stage.shares_calls else 1
 
     @property
     def backend(self) -> str:
         return self._stage.backend
 
-    def start(self, collated: Mapping[str, Any]) -> Pending:
+    def prepare(self, collated: Mapping[str, Any]) -> Callable[[], Pending]:
+        """What starts the batch. It pays to prepare `batches_together` before starting the first."""
         encoded = collated.get(ENCODED)
         if not isinstance(encoded, Encoded):
             raise OptionError(f"A Decoder takes what a Collator returned, with its key {ENCODED!r} left in.")
+        return partial(self._start, collated, encoded, self._stage.prepare(encoded, self._dtype))
+
+    def close(self) -> None:
+        self.threads.shutdown()
+        self._stage.close()
+
+    def _start(self, collated: Mapping[str, Any], encoded: Encoded, start_stage: Start) -> Pending:
         with self.stream.active():
             arguments = {key: value for key, value in collated.items() if key != ENCODED}
             batch = Batch(self.stream.upload_tensors(arguments))
@@ -82,10 +93,6 @@ class Decoding:
             batch.sample_ids = encoded.sample_ids
             batch.num_tokens = encoded.num_tokens
             batch.loss_weight = encoded.loss_weight
-            tensors, futures = self._stage.start(encoded, self._dtype)
+            tensors, futures = start_stage()
             batch.update(tensors)
             return Pending(batch, self.stream, self.stream.record_event(), futures)
-
-    def close(self) -> None:
-        self.threads.shutdown()
-        self._stage.close()

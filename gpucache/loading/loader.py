@@ -1,6 +1,7 @@
 """`GpuCachedLoader`: reading and decoding, run ahead of the training step."""
 
 import functools
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ from gpucache.loading.accepted import DatasetLike, as_dataset
 from gpucache.loading.batch import Batch
 from gpucache.loading.dataset import CachedDataset, give_processor
 from gpucache.loading.decoding import Decoding, Pending
-from gpucache.loading.prefetch import Prefetcher, ended
+from gpucache.loading.prefetch import Prefetcher, ended, several_at_a_time
 from gpucache.loading.ranks import resolve_ranks
 from gpucache.loading.reading import Reader
 from gpucache.loading.stats import Waits
@@ -158,7 +159,7 @@ class GpuCachedLoader:
         self._resuming = False
         next_epoch = self._plan.start(self.epoch + 1)
         prepare = functools.partial(prepare_thread, self._decoding.stream)
-        prefetcher = self._prefetcher = Prefetcher(self._prepare(self._position), self._prefetch, prepare)
+        prefetcher = self._prefetcher = Prefetcher(self._started(self._position), self._prefetch, prepare)
         try:
             asked = time.perf_counter()
             is_first = True
@@ -229,10 +230,13 @@ class GpuCachedLoader:
             prefetcher.close()
             self._decoding.threads.shutdown()
 
-    def _prepare(self, position: Position) -> Iterator[tuple[Pending, Position]]:
+    def _started(self, position: Position) -> Iterator[tuple[Pending, Position]]:
         """Runs on the prefetcher's thread."""
-        for collated in self._reader.read_from(position):
-            yield self._decoding.start(collated.batch), collated.after
+        decoding = self._decoding
+        prepared = ((decoding.prepare(step.batch), step.after) for step in self._reader.read_from(position))
+        first = itertools.islice(prepared, 1)  # which training waits for, so it goes alone
+        for start, after in itertools.chain(first, several_at_a_time(prepared, decoding.batches_together)):
+            yield start(), after
 
 
 def _result_of(pending: Pending) -> Batch:

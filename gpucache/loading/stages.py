@@ -1,7 +1,9 @@
 """What completes a batch on the decoding threads: a backend, the model's own processor, both or nothing."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -21,13 +23,20 @@ from gpucache.recipes.visions.protocol import BatchProcessor, Finisher
 
 # Keys whose tensors are being filled, and the work. A future's value, if it has one, holds more keys.
 Started = tuple[dict[str, torch.Tensor], list[Future[Queued]]]
+Start = Callable[[], Started]
 
 
 class Stage(Protocol):
     @property
     def backend(self) -> str: ...
 
-    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started: ...
+    @property
+    def shares_calls(self) -> bool:
+        """Whether batches cost less if the next is prepared before one is started."""
+        return False
+
+    def prepare(self, encoded: Encoded, dtype: torch.dtype) -> Start:
+        """What starts the batch. Its tensors take no memory until then."""
 
     def close(self) -> None:
         return None
@@ -52,6 +61,10 @@ def open_stage(source: SampleSource, threads: Threads, backend: str) -> Stage:
     )
 
 
+def _start_nothing() -> Started:
+    return {}, []
+
+
 class _BackendStage(Stage):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -60,10 +73,14 @@ class _BackendStage(Stage):
     def backend(self) -> str:
         return self._engine.backend
 
-    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
+    @property
+    def shares_calls(self) -> bool:
+        return self._engine.shares_calls
+
+    def prepare(self, encoded: Encoded, dtype: torch.dtype) -> Start:
         if not any(encoded.images):
-            return {}, []
-        return self._engine.start(encoded.images, dtype, copies=encoded.copies)
+            return _start_nothing
+        return partial(self._engine.start, self._engine.prepare(encoded.images), dtype, copies=encoded.copies)
 
     def close(self) -> None:
         self._engine.close()
@@ -87,11 +104,11 @@ class _FinishingStage(Stage):
     def backend(self) -> str:
         return self._decoder.chosen.name
 
-    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
+    def prepare(self, encoded: Encoded, dtype: torch.dtype) -> Start:
         if not any(encoded.images):
-            return {}, []
+            return _start_nothing
         submit = self._threads.submit_serial if self._decoder.chosen.serial else self._threads.submit
-        return {}, [submit(self._run, encoded, dtype)]
+        return lambda: ({}, [submit(self._run, encoded, dtype)])
 
     def close(self) -> None:
         self._decoder.chosen.close()
@@ -112,8 +129,8 @@ class _TextStage(Stage):
     def backend(self) -> str:
         return self._backend
 
-    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
-        return {}, []
+    def prepare(self, encoded: Encoded, dtype: torch.dtype) -> Start:
+        return _start_nothing
 
 
 class _ProcessorStage(Stage):
@@ -124,8 +141,8 @@ class _ProcessorStage(Stage):
         self._threads = threads
         self._lock = threading.Lock()  # a fast tokenizer cannot be shared between threads
 
-    def start(self, encoded: Encoded, dtype: torch.dtype) -> Started:
-        return {}, [self._threads.submit(self._run, encoded, dtype)]
+    def prepare(self, encoded: Encoded, dtype: torch.dtype) -> Start:
+        return lambda: ({}, [self._threads.submit(self._run, encoded, dtype)])
 
     def _run(self, encoded: Encoded, dtype: torch.dtype) -> dict[str, Any]:
         pictures = [[upright_picture(image) for image in images] for images in encoded.images]

@@ -5,13 +5,14 @@ import threading
 import pytest
 import torch
 
-from gpucache import CachedDataset, Collator, DecodeError, Decoder, GpuCachedLoader
+from gpucache import CachedDataset, CacheError, Collator, DecodeError, Decoder, GpuCachedLoader
 from gpucache.decode.backends import table
 from gpucache.decode.backends.cpu import CpuBackend
 from gpucache.decode.backends.dali import DaliBackend
 from gpucache.decode.backlog import Backlog
 from gpucache.decode.jobs import NO_SAMPLE
 from gpucache.decode.layout import Run
+from gpucache.decode.threads import Threads
 from tests.support import models
 from tests.support.data import build, save_picture, visualglm_rows
 
@@ -91,6 +92,58 @@ def test_an_error_comes_with_its_own_batch_and_not_with_an_earlier_one(visualglm
     with pytest.raises(DecodeError, match="sample 5"):
         next(batches)
     assert calls[1] == [2, 3, 4, 5, 6, 7]
+
+
+@pytest.fixture
+def keeping_up(monkeypatch):
+    """A loader that never has work waiting for DALI when it reads on, and the samples of its calls."""
+
+    def open_loader(cache, **options):
+        calls = []
+
+        class Noted(DaliBackend):
+            def decode(self, runs):
+                if NO_SAMPLE not in samples_in(runs):
+                    calls.append(samples_in(runs))
+                return super().decode(runs)
+
+        def submit_and_wait(threads, *work, submit=Threads.submit_serial):
+            future = submit(threads, *work)
+            future.exception()
+            return future
+
+        monkeypatch.setattr(Threads, "submit_serial", submit_and_wait)
+        monkeypatch.setitem(table.BACKENDS, "noted", table.BackendKind(open=Noted))
+        options = {"batch_size": 2, "shuffle": False, "device": "cpu", "backend": "noted", **options}
+        return GpuCachedLoader(cache, **options), calls
+
+    return open_loader
+
+
+@pytest.mark.parametrize(
+    ("prefetch", "expected"),
+    [(2, [[0, 1], [2, 3, 4, 5], [6, 7]]), (1, [[0, 1], [2, 3], [4, 5], [6, 7]])],
+    ids=["in twos after the first", "alone where nothing would hide a longer call"],
+)
+def test_the_calls_of_a_loader_that_keeps_up(visualglm_cache, keeping_up, prefetch, expected):
+    loader, calls = keeping_up(visualglm_cache, limit=8, prefetch=prefetch)
+    assert [batch.sample_ids for batch in loader] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert calls == expected
+
+
+def test_a_damaged_image_never_reaches_dali_nor_stops_the_batch_before_it(tmp_path, keeping_up):
+    rows = visualglm_rows(tmp_path, 8)
+    cache = build(tmp_path, rows)
+    image = (tmp_path / rows[5]["img"]).read_bytes()
+    (shard,) = cache.glob("images-*.lmdb")
+    shard.chmod(0o644)
+    shard.write_bytes(shard.read_bytes().replace(image, image[::-1]))
+    loader, calls = keeping_up(cache)
+    batches = iter(loader)
+    assert [next(batches).sample_ids for _ in range(2)] == [[0, 1], [2, 3]]
+    with pytest.raises(CacheError, match="fails its checksum"):
+        next(batches)
+    assert calls == [[0, 1], [2, 3]]
 
 
 class Echo:

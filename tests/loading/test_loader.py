@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from gpucache import Batch, CachedDataset, Collator, Decoder, GpuCachedLoader, OptionError, _host
+from gpucache.decode.engine import Engine
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.loading import stats
-from gpucache.loading.decoding import Decoding
 from tests.support.data import build, python, save_picture, visualglm_rows
 
 
@@ -185,21 +185,21 @@ def test_global_thread_settings_and_random_state_are_untouched(visualglm_cache, 
     assert all(state() == before for _ in GpuCachedLoader(visualglm_cache, batch_size=9, backend=backend))
 
 
-def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monkeypatch):
-    started, start, enough = [], Decoding.start, threading.Event()
+def test_prefetching_is_bounded_and_break_leaves_no_thread(visualglm_cache, monkeypatch, backend):
+    started, start, enough = [], Engine.start, threading.Event()
 
-    def count(self, collated):
-        started.append(collated)
-        if len(started) == 3:
+    def count(engine, batch, dtype, copies):
+        started.append(batch)
+        if len(started) == 4:
             enough.set()
-        return start(self, collated)
+        return start(engine, batch, dtype, copies=copies)
 
-    monkeypatch.setattr(Decoding, "start", count)
-    for _ in GpuCachedLoader(visualglm_cache, batch_size=1, prefetch=2):
-        assert enough.wait(60)  # two more are prepared while this one is in use
+    monkeypatch.setattr(Engine, "start", count)
+    for _ in GpuCachedLoader(visualglm_cache, batch_size=1, prefetch=3, backend=backend):
+        assert enough.wait(60)  # three more are started while this one is in use
         time.sleep(0.05)
         break
-    assert len(started) == 3
+    assert len(started) == 4
     assert our_threads() == []
 
 

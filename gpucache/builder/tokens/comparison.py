@@ -212,7 +212,8 @@ def _our_pixels(vision: Vision, images: Sequence[EncodedImage]) -> Arrays:
 
     threads = Threads(SideStream(torch.device("cpu")), count=1)
     try:
-        tensors, futures = Engine(vision, threads, backend="cpu").start([images], torch.float32)
+        engine = Engine(vision, threads, backend="cpu")
+        tensors, futures = engine.start(engine.prepare([images]), torch.float32)
         for future in futures:
             future.result()
     finally:
