@@ -1,5 +1,6 @@
 """The `dali` backend: decoding and resizing on the GPU, or the same graph on CPU operators."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -119,6 +120,8 @@ class DaliBackend:
             exec_pipelined=False,
             prefetch_queue_depth=1,
         )
+        # Its check that `run` is not mixed with `schedule_run` defines a class each time, four times a run.
+        pipeline._check_api_type_scope = contextlib.nullcontext  # noqa: SLF001
         with pipeline:
             pipeline.set_outputs(*define_graph(self._chain, options.filter, decoder))
         self._holds_memory = True
