@@ -23,7 +23,7 @@ class _Batch:
 
 
 class Backlog:
-    """No batch waits for company, so a loader that keeps up with training decodes each alone."""
+    """No batch waits for company: it takes along only those that have been added by its turn."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
