@@ -117,10 +117,11 @@ class Reader:
 
     def _read(self, fetch: _Fetch) -> Iterator[Collated]:
         """A step's images are checked last, as going through them evicts all else from the core's caches."""
-        samples, check = fetch.read()
+        unchecked, check = fetch.read()
+        samples = iter(unchecked)
         counts = [sum(map(len, step.sequences)) for step in fetch.steps]
-        bounds = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
-        samples_by_step = [samples[start:stop] for start, stop in bounds]
+        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        samples_by_step = (list(itertools.islice(samples, count)) for count in counts)
         steps = several_at_a_time(map(self._collate, fetch.steps, samples_by_step), _STEPS_COLLATED_TOGETHER)
         for collated, (start, stop) in zip(steps, bounds, strict=True):
             check(start, stop)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpucache._numbers import Bytes, Ints, clamp, in_pieces, places_in, starts_of
+from gpucache._numbers import Bytes, Ints, clamp, places_in, starts_of
 from gpucache.decode.jobs import EncodedImage
 from gpucache.loading.samples.protocol import About, Change, Fetched, Read, Row, Sample, SampleSource
 from gpucache.recipes.composed import Limits, TrainingRecipe
@@ -110,10 +110,10 @@ class CachedSamples(SampleSource):
         fetched = self._samples(sample_ids, view, list(map(record_ids, records)))
         if self.recipe.vision.knows_lengths:
             return fetched
-        with_prompts = [
+        with_prompts = (
             sample._replace(prompt=record_text(record).prompt)
             for sample, record in zip(fetched.unchecked, records, strict=True)
-        ]
+        )
         return Fetched(with_prompts, fetched.check)
 
     def _samples(self, sample_ids: Ints, view: IndexView, stored: Sequence[TokenIds]) -> Fetched:
@@ -132,7 +132,8 @@ class CachedSamples(SampleSource):
             itertools.chain.from_iterable(geometries),
             sample_ids.repeat(counts).tolist(),
         )
-        samples = list(map(Sample, sample_ids.tolist(), segments, in_pieces(list(images), counts)))
+        images_by_sample = (list(itertools.islice(images, count)) for count in counts.tolist())
+        samples = map(Sample, sample_ids.tolist(), segments, images_by_sample)
         images_before = [0, *counts.cumsum().tolist()]
         return Fetched(samples, lambda start, stop: contents.check(images_before[start], images_before[stop]))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from gpucache._numbers import Ints
 from gpucache.errors import OptionError
-from gpucache.loading.samples.protocol import About, Change, Fetched, Read, Row, SampleSource
+from gpucache.loading.samples.protocol import About, Change, Fetched, Read, Row, Sample, SampleSource
 from gpucache.loading.samples.shared_recipe import leading_part, shared_recipe
 from gpucache.plan.mixing import apportion, groups_of, in_turn, interleaved
 from gpucache.plan.population import Shuffle
@@ -142,18 +142,19 @@ class Mixed(SampleSource):
 def _read(reads: Mapping[int, Read], part_numbers: Ints, sample_ids: Ints) -> Fetched:
     """Each sample from its part's read, and under the mixture's ID."""
     by_part = {number: read() for number, read in reads.items()}
-    taken = dict.fromkeys(by_part, 0)
-    samples, origins = [], []
-    for number, sample_id in zip(part_numbers.tolist(), sample_ids.tolist(), strict=True):
-        part, place = by_part[number], taken[number]
-        taken[number] += 1
-        sample = part.unchecked[place]
-        images = [image._replace(sample_id=sample_id) for image in sample.images]
-        samples.append(sample._replace(sample_id=sample_id, images=images))
-        origins.append((part, place))
+    numbers = part_numbers.tolist()
+    counters = {number: itertools.count() for number in by_part}
+    places_in_part = [next(counters[number]) for number in numbers]
+
+    def samples() -> Iterator[Sample]:
+        remaining = {number: iter(part.unchecked) for number, part in by_part.items()}
+        for number, sample_id in zip(numbers, sample_ids.tolist(), strict=True):
+            sample = next(remaining[number])
+            images = [image._replace(sample_id=sample_id) for image in sample.images]
+            yield sample._replace(sample_id=sample_id, images=images)
 
     def check(start: int, stop: int) -> None:
-        for part, place in origins[start:stop]:
-            part.check(place, place + 1)
+        for number, place in zip(numbers[start:stop], places_in_part[start:stop], strict=True):
+            by_part[number].check(place, place + 1)
 
-    return Fetched(samples, check)
+    return Fetched(samples(), check)

@@ -38,8 +38,8 @@ class PairSamples(CachedSamples):
             rejected_ids.append(np.concatenate([ids[:prompt_end], ids[chosen_end:]]))
         chosen = self._samples(sample_ids, sides.chosen, chosen_ids)
         rejected = self.recipe.cut(sides.rejected).apply(rejected_ids)
-        pairs = [
+        pairs = (
             sample._replace(rejected=segment)
             for sample, segment in zip(chosen.unchecked, rejected, strict=True)
-        ]
+        )
         return Fetched(pairs, chosen.check)

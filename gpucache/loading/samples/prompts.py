@@ -49,10 +49,10 @@ class PromptSamples(CachedSamples):
         slots["position"] = [slot for prompt in prompts for slot in prompt.slots]  # in place of the stand-ins
         stored = [prompt.ids for prompt in prompts]
         fetched = self._samples(sample_ids, dataclasses.replace(view, slots=slots), stored)
-        samples = [
+        samples = (
             sample._replace(segment=sample.segment._replace(labels=prompt.answer), prompt=prompt.text)
             for sample, prompt in zip(fetched.unchecked, prompts, strict=True)
-        ]
+        )
         return Fetched(samples, fetched.check)
 
 

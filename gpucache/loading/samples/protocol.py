@@ -1,6 +1,6 @@
 """The Sample source seam."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -33,12 +33,14 @@ class Sample(NamedTuple):
 class Fetched(NamedTuple):
     """Samples whose images have not been touched. Nothing may use an image's bytes before it is checked."""
 
-    unchecked: list[Sample]
-    check: Callable[[int, int], None]  # the images of the samples from one place in the list up to another
+    # To be gone through once. Made in advance, they would bring on full garbage collections.
+    unchecked: Iterable[Sample]
+    check: Callable[[int, int], None]  # the images of the samples from one place up to another
 
     def checked(self) -> list[Sample]:
-        self.check(0, len(self.unchecked))
-        return self.unchecked
+        samples = list(self.unchecked)
+        self.check(0, len(samples))
+        return samples
 
 
 Read = Callable[[], Fetched]
