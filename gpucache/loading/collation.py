@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from gpucache._iterators import in_lists
 from gpucache._numbers import Bytes
 from gpucache.decode.jobs import NO_SAMPLE, EncodedImage
 from gpucache.loading.samples.protocol import About, Sample
@@ -50,8 +51,7 @@ class Collation:
 
     def of_step(self, samples: Sequence[Sample], step: Step) -> dict[str, Any]:
         """`samples` are those of the step's sequences, in their order."""
-        remaining = iter(samples)
-        sequences = [list(itertools.islice(remaining, len(members))) for members in step.sequences]
+        sequences = list(in_lists(samples, map(len, step.sequences)))
         # A rank with nothing real keeps its first filler's labels, because a loss over no tokens is NaN.
         labelled = max(1, step.real_sequences)
         if not self._recipe.task.fills_last_step:

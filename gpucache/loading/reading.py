@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpucache._iterators import in_lists
 from gpucache._numbers import clamp
 from gpucache.errors import OptionError
 from gpucache.loading.collation import Collation
@@ -118,10 +119,9 @@ class Reader:
     def _read(self, fetch: _Fetch) -> Iterator[Collated]:
         """A step's images are checked last, as going through them evicts all else from the core's caches."""
         unchecked, check = fetch.read()
-        samples = iter(unchecked)
         counts = [sum(map(len, step.sequences)) for step in fetch.steps]
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
-        samples_by_step = (list(itertools.islice(samples, count)) for count in counts)
+        samples_by_step = in_lists(unchecked, counts)
         steps = several_at_a_time(map(self._collate, fetch.steps, samples_by_step), _STEPS_COLLATED_TOGETHER)
         for collated, (start, stop) in zip(steps, bounds, strict=True):
             check(start, stop)

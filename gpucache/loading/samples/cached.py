@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpucache._iterators import in_lists
 from gpucache._numbers import Bytes, Ints, clamp, places_in, starts_of
 from gpucache.decode.jobs import EncodedImage
 from gpucache.loading.samples.protocol import About, Change, Fetched, Read, Row, Sample, SampleSource
@@ -132,8 +133,7 @@ class CachedSamples(SampleSource):
             itertools.chain.from_iterable(geometries),
             sample_ids.repeat(counts).tolist(),
         )
-        images_by_sample = (list(itertools.islice(images, count)) for count in counts.tolist())
-        samples = map(Sample, sample_ids.tolist(), segments, images_by_sample)
+        samples = map(Sample, sample_ids.tolist(), segments, in_lists(images, counts.tolist()))
         images_before = [0, *counts.cumsum().tolist()]
         return Fetched(samples, lambda start, stop: contents.check(images_before[start], images_before[stop]))
 
