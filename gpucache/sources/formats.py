@@ -70,7 +70,8 @@ def _label(number: int, first: str) -> str:
     if first != "A":
         return str(number + int(first))
     alphabets_used, place = divmod(number, len(LETTERS))
-    return LETTERS[place] * (alphabets_used + 1)
+    repeats = alphabets_used + 1
+    return LETTERS[place] * repeats
 
 
 def as_lines(value: Any, field: str) -> str:
