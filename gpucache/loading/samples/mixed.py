@@ -143,8 +143,9 @@ def _read(reads: Mapping[int, Read], part_numbers: Ints, sample_ids: Ints) -> Fe
     """Each sample from its part's read, and under the mixture's ID."""
     by_part = {number: read() for number, read in reads.items()}
     numbers = part_numbers.tolist()
-    counters = {number: itertools.count() for number in by_part}
-    places_in_part = [next(counters[number]) for number in numbers]
+    places_in_part = np.empty_like(part_numbers)
+    for _, members in groups_of(part_numbers):
+        places_in_part[members] = np.arange(len(members))
 
     def samples() -> Iterator[Sample]:
         remaining = {number: iter(part.unchecked) for number, part in by_part.items()}
@@ -154,7 +155,7 @@ def _read(reads: Mapping[int, Read], part_numbers: Ints, sample_ids: Ints) -> Fe
             yield sample._replace(sample_id=sample_id, images=images)
 
     def check(start: int, stop: int) -> None:
-        for number, place in zip(numbers[start:stop], places_in_part[start:stop], strict=True):
+        for number, place in zip(numbers[start:stop], places_in_part[start:stop].tolist(), strict=True):
             by_part[number].check(place, place + 1)
 
     return Fetched(samples(), check)
