@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from gpucache._iterators import several_at_a_time
 from gpucache.decode.threads import prepare_thread
 from gpucache.errors import OptionError, require_integers
 from gpucache.loading.accepted import DatasetLike, as_dataset
 from gpucache.loading.batch import Batch
 from gpucache.loading.dataset import CachedDataset, give_processor
 from gpucache.loading.decoding import Decoding, Pending
-from gpucache.loading.prefetch import Prefetcher, ended, several_at_a_time
+from gpucache.loading.prefetch import Prefetcher, ended
 from gpucache.loading.ranks import resolve_ranks
 from gpucache.loading.reading import Reader
 from gpucache.loading.stats import Waits

@@ -16,21 +16,6 @@ def ended() -> OptionError:
     return OptionError("This pass was ended by a newer one, by set_epoch, load_state_dict or close.")
 
 
-def several_at_a_time(items: Iterator[T], count: int) -> Iterator[T]:
-    """The same items, but `count` are made before the first of them is handed out."""
-    ready: list[T] = []
-    try:
-        for item in items:
-            ready.append(item)
-            if len(ready) == count:
-                yield from ready
-                ready = []
-    except Exception:
-        yield from ready  # so that an error stops training at its own step
-        raise
-    yield from ready
-
-
 class Prefetcher(Generic[T]):
     """The iterator's errors reach the consumer in order. `close` must be called."""
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucache._iterators import in_lists
+from gpucache._iterators import in_lists, several_at_a_time
 from gpucache._numbers import clamp
 from gpucache.errors import OptionError
 from gpucache.loading.collation import Collation
 from gpucache.loading.lengths import LengthWarning
-from gpucache.loading.prefetch import several_at_a_time
 from gpucache.loading.samples.protocol import Read, Sample, SampleSource
 from gpucache.plan.order import Order
 from gpucache.plan.population import IN_ORDER, Shuffle
