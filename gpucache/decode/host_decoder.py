@@ -3,70 +3,30 @@
 Pixels have four bytes, which is what the resizer's vector code and zero-copy interface take.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import simplejpeg
 
-from gpucache._memo import Memo
-from gpucache._numbers import Bytes, Size, ceil_div
-from gpucache.decode.buffers import for_pictures
+from gpucache._numbers import Bytes, ceil_div
 from gpucache.decode.jobs import EncodedImage, passes, shape_of
 from gpucache.decode.pictures import is_jpeg, open_stored
-from gpucache.decode.resizers import PILLOW_FILTERS, Resizer, Step, fastest_resizer
+from gpucache.decode.resizers import PILLOW_FILTERS, Step, fastest_resizer
 from gpucache.decode.routes import WHOLE, Route, Stop, box_of, route_for, size_after, stops_from
+from gpucache.decode.workspace import Picture, Workspace
 from gpucache.recipes.geometry import Filter
 from gpucache.store.planes import is_planes, planes_of
 
 _GIANT_PIXELS = 32_000_000
-_REMEMBERED_PICTURES = 256
-
-
-class _Picture(NamedTuple):
-    pixels: Bytes
-    wrapped: Any  # as the resizer takes it
-
-
-class _Workspace(threading.local):
-    """A thread's two buffers. Fresh memory would cost as much in page faults as a large decode does."""
-
-    def __init__(self, make_resizer: Callable[[Filter], Resizer], filter: Filter) -> None:
-        self.resizer = make_resizer(filter)
-        self._buffers = [_Buffer(self.resizer), _Buffer(self.resizer)]
-
-    def next_picture(self, size: Size) -> _Picture:
-        """In the buffer that was not handed out last."""
-        buffers = self._buffers
-        buffers.reverse()
-        return buffers[0].pictures.get(size) or buffers[0].new_picture(size)
-
-
-class _Buffer:
-    """It remembers the pictures that it has held, as wrapping one takes longer than all else here."""
-
-    def __init__(self, resizer: Resizer) -> None:
-        self.pictures = Memo[Size, _Picture](_REMEMBERED_PICTURES)
-        self._resizer = resizer
-        self._memory = np.empty(0, np.uint8)
-
-    def new_picture(self, size: Size) -> _Picture:
-        needed = size[0] * size[1] * 4
-        if len(self._memory) < needed:
-            # Doubled, because steps that have yet to run keep the old one. Untouched pages cost nothing.
-            self._memory = for_pictures(max(needed, 2 * len(self._memory)))
-            self.pictures.clear()
-        pixels: Bytes = np.ndarray((*size, 4), np.uint8, self._memory)
-        return self.pictures.keep(size, _Picture(pixels, self._resizer.wrap(pixels)))
 
 
 class HostDecoder:
     """Thread-safe, and free of torch, so that the build's workers can use it too."""
 
     def __init__(self, filter: Filter) -> None:
-        self._workspace = _Workspace(fastest_resizer(), filter)
+        self._workspace = Workspace(fastest_resizer(), filter)
         self._pillow_filter = PILLOW_FILTERS[filter]
 
     def decode(self, image: EncodedImage, views: Sequence[Bytes]) -> None:
@@ -109,10 +69,10 @@ class HostDecoder:
             wrapped = target
         return steps
 
-    def _picture_at(self, stop: Stop, views: Sequence[Bytes]) -> _Picture:
+    def _picture_at(self, stop: Stop, views: Sequence[Bytes]) -> Picture:
         if stop.view is None:
             return self._workspace.next_picture(stop.size)
-        return _Picture(views[stop.view], self._workspace.resizer.wrap(views[stop.view]))
+        return Picture(views[stop.view], self._workspace.resizer.wrap(views[stop.view]))
 
     def _decode_reduced(self, image: EncodedImage, route: Route, views: Sequence[Bytes]) -> None:
         """At an eighth, a quarter or half of the size, unless the picture shows that this would do harm."""
