@@ -3,7 +3,7 @@
 Pixels have four bytes, which is what the resizer's vector code and zero-copy interface take.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,9 +31,14 @@ class HostDecoder:
 
     def decode(self, image: EncodedImage, views: Sequence[Bytes]) -> None:
         """Fill `views`, which are (height, width, 4) arrays of the sizes `image.view_sizes()`."""
-        _run(self.steps(image, views))
+        wrap = self._workspace.resizer.wrap
+        _run(self.steps(image, [Picture(view, wrap(view)) for view in views]))
 
-    def steps(self, image: EncodedImage, views: Sequence[Bytes]) -> list[Step]:
+    def views_in(self, blocks: Sequence[Bytes]) -> Iterator[Sequence[Picture]]:
+        """Each image's, as `steps` takes them, from an (images, height, width, 4) array for each view."""
+        return zip(*map(self._workspace.pictures_in, blocks), strict=True)
+
+    def steps(self, image: EncodedImage, views: Sequence[Picture]) -> list[Step]:
         """Those of `decode`, to be run on this thread, with no other image's in between.
 
         Decoding evicts Python from the core's caches, and it then holds the GIL several times as long. So
@@ -53,15 +58,15 @@ class HostDecoder:
         return self._whole_steps(decode, route.stops, views)
 
     def _whole_steps(
-        self, decode: Callable[..., object], stops: Sequence[Stop], views: Sequence[Bytes]
+        self, decode: Callable[..., object], stops: Sequence[Stop], views: Sequence[Picture]
     ) -> list[Step]:
         first, *later = stops
         if not later:
-            return [partial(decode, buffer=views[0])]
+            return [partial(decode, buffer=views[0].pixels)]
         picture = self._picture_at(first, views)
         return [partial(decode, buffer=picture.pixels), *self._resizing_steps(picture.wrapped, later, views)]
 
-    def _resizing_steps(self, wrapped: Any, stops: Sequence[Stop], views: Sequence[Bytes]) -> list[Step]:
+    def _resizing_steps(self, wrapped: Any, stops: Sequence[Stop], views: Sequence[Picture]) -> list[Step]:
         resizer, steps = self._workspace.resizer, []
         for stop in stops:
             target = self._picture_at(stop, views).wrapped
@@ -69,12 +74,10 @@ class HostDecoder:
             wrapped = target
         return steps
 
-    def _picture_at(self, stop: Stop, views: Sequence[Bytes]) -> Picture:
-        if stop.view is None:
-            return self._workspace.next_picture(stop.size)
-        return Picture(views[stop.view], self._workspace.resizer.wrap(views[stop.view]))
+    def _picture_at(self, stop: Stop, views: Sequence[Picture]) -> Picture:
+        return self._workspace.next_picture(stop.size) if stop.view is None else views[stop.view]
 
-    def _decode_reduced(self, image: EncodedImage, route: Route, views: Sequence[Bytes]) -> None:
+    def _decode_reduced(self, image: EncodedImage, route: Route, views: Sequence[Picture]) -> None:
         """At an eighth, a quarter or half of the size, unless the picture shows that this would do harm."""
         reduction = route.reduction
         decode = partial(simplejpeg.decode_jpeg, image.data, "RGBX")
@@ -88,7 +91,7 @@ class HostDecoder:
         _, *stops = stops_from(size, extent, passes(image), len(views))
         _run(self._resizing_steps(picture.wrapped, stops, views))
 
-    def _decode_giant(self, image: EncodedImage, views: Sequence[Bytes]) -> None:
+    def _decode_giant(self, image: EncodedImage, views: Sequence[Picture]) -> None:
         """The first resize is from Pillow's own copy. Getting a PNG into our buffer would take three more."""
         picture, size = open_stored(image.data), (image.height, image.width)
         resizes = passes(image)
@@ -97,11 +100,11 @@ class HostDecoder:
             picture = picture.resize(size[::-1], self._pillow_filter, box)
         resized = np.array(picture.convert("RGBX"))
         if len(views) == len(resizes):
-            views[0][:] = resized
+            views[0].pixels[:] = resized
             views = views[1:]
         first, *stops = stops_from(size, WHOLE, resizes[1:], len(views))
         if first.view is not None:
-            views[first.view][:] = resized
+            views[first.view].pixels[:] = resized
         _run(self._resizing_steps(self._workspace.resizer.wrap(resized), stops, views))
 
 

@@ -1,6 +1,7 @@
 """The memory that one thread decodes and resizes in, wrapped as the resizer takes it."""
 
 import threading
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gpucache.decode.resizers import Resizer
 from gpucache.recipes.geometry import Filter
 
 _REMEMBERED_PICTURES = 256
+_REMEMBERED_BLOCKS = 32
 
 
 class Picture(NamedTuple):
@@ -26,12 +28,27 @@ class Workspace(threading.local):
     def __init__(self, make_resizer: Callable[[Filter], Resizer], filter: Filter) -> None:
         self.resizer = make_resizer(filter)
         self._buffers = [_Buffer(self.resizer), _Buffer(self.resizer)]
+        self._blocks = Memo[tuple[int, tuple[int, ...]], list[Picture]](_REMEMBERED_BLOCKS)
 
     def next_picture(self, size: Size) -> Picture:
         """In the buffer that was not handed out last."""
         buffers = self._buffers
         buffers.reverse()
         return buffers[0].pictures.get(size) or buffers[0].new_picture(size)
+
+    def pictures_in(self, block: Bytes) -> list[Picture]:
+        """Those of a C-ordered (pictures, height, width, 4) array, which the caller must keep meanwhile.
+
+        The same memory comes back run after run, so its pictures are remembered. They do not own it, or it
+        could never come back.
+        """
+        interface = block.__array_interface__
+        address, _ = interface["data"]
+        if known := self._blocks.get((address, block.shape)):
+            return known
+        borrowed = np.asarray(types.SimpleNamespace(__array_interface__=interface))
+        pictures = [Picture(pixels, self.resizer.wrap(pixels)) for pixels in borrowed]
+        return self._blocks.keep((address, block.shape), pictures)
 
 
 class _Buffer:

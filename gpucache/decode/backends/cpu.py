@@ -1,6 +1,6 @@
 """The `cpu` backend: decodes on the calling thread, so that only uint8 goes to the device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from gpucache._numbers import Bytes
 from gpucache.decode.backends.protocol import BackendOptions, Views
@@ -40,18 +40,18 @@ class CpuBackend:
             ]
             return [LoosePictures(all_planes, self._stream)]
         views = [self._stream.staging((len(images), *size, 4)) for size in images[0].view_sizes()]
-        self._decode_into(images, zip(*(view.numpy() for view in views), strict=True))
+        self._decode_into(images, [view.numpy() for view in views])
         return [self._stream.upload(view) for view in views]
 
     def _decoded_planes(self, image: EncodedImage) -> Bytes:
         """For one that must be resized, in a run of others that need not."""
         ((height, width),) = image.view_sizes()
         pixels = for_pictures(height * width * 4).reshape(height, width, 4)
-        self._decode_into([image], [[pixels]])
+        self._decode_into([image], [pixels[None]])
         return pixels.transpose(2, 0, 1)[:3]
 
-    def _decode_into(self, images: Sequence[EncodedImage], all_views: Iterable[Sequence[Bytes]]) -> None:
-        all_steps = list(map(self._decoder.steps, images, all_views))
+    def _decode_into(self, images: Sequence[EncodedImage], blocks: Sequence[Bytes]) -> None:
+        all_steps = list(map(self._decoder.steps, images, self._decoder.views_in(blocks)))
         for image, steps in zip(images, all_steps, strict=True):
             try:
                 for step in steps:
