@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from gpucache._numbers import ceil_div
+from gpucache._numbers import ceil_div, clamp
 from gpucache.decode.backends.protocol import Backend, BackendOptions, Views
 from gpucache.decode.backends.table import open_backends
 from gpucache.decode.backlog import Backlog
 from gpucache.decode.finish import Finisher, finish_padding
 from gpucache.decode.jobs import EncodedImage
-from gpucache.decode.layout import Layout, Placed, Run, lay_out, runs_of
+from gpucache.decode.layout import Layout, Run, lay_out
 from gpucache.decode.threads import Queued, Threads
 from gpucache.recipes.visions.protocol import Vision
 
@@ -73,11 +73,12 @@ class Engine:
         """For the images of a batch's sequences."""
         layout = lay_out(sequences, self._vision, self._pixels)
         accepted, refused = [], []
-        for placed in layout.images:
-            if self._chosen.accepts(placed.image):
-                accepted.append(placed)
-            else:
-                refused.append(placed)
+        for run in layout.runs:
+            for is_accepted, part in run.parted_by(self._chosen.accepts):
+                if is_accepted:
+                    accepted.append(part)
+                else:
+                    refused.append(part)
         if self._chosen.serial:
             work = self._serial_work(accepted)
         else:
@@ -110,18 +111,22 @@ class Engine:
         """Free the backend's memory. The threads must have been shut down."""
         self._chosen.close()
 
-    def _serial_work(self, images: list[Placed]) -> list[_Work]:
-        if not images:
+    def _serial_work(self, runs: list[Run]) -> list[_Work]:
+        if not runs:
             return []
-        runs = runs_of(images, longest=len(images))
         return [_Work(self._threads.submit_serial, runs, self._backlog.add(runs))]
 
-    def _parallel_work(self, backend: Backend, images: list[Placed]) -> list[_Work]:
-        if not images:
+    def _parallel_work(self, backend: Backend, runs: list[Run]) -> list[_Work]:
+        if not runs:
             return []
+        images = [image for run in runs for image in run.images]
         images_per_thread = ceil_div(len(images), self._threads.for_next_batch())
-        runs = runs_of(images, longest=images_per_thread, most_pixels=_most_pixels_in_a_run(images))
-        return [_Work(self._threads.submit, [run], partial(backend.decode, [run])) for run in runs]
+        most_pixels = _most_pixels_in_a_run(images)
+        pieces = []
+        for run in runs:
+            height, width = run.images[0].geometry.resizes[-1].size
+            pieces += run.in_pieces(clamp(most_pixels // (height * width), 1, images_per_thread))
+        return [_Work(self._threads.submit, [piece], partial(backend.decode, [piece])) for piece in pieces]
 
     def _fill(self, runs: Sequence[Run], decode: Callable[[], list[Views]], targets: _Targets) -> None:
         for run, views in zip(runs, decode(), strict=True):
@@ -129,6 +134,6 @@ class Engine:
                 self._finisher.finish(run, views, cells)
 
 
-def _most_pixels_in_a_run(images: Sequence[Placed]) -> int:
-    mean_bytes = sum(len(placed.image.data) for placed in images) / len(images)
+def _most_pixels_in_a_run(images: Sequence[EncodedImage]) -> int:
+    mean_bytes = sum([len(image.data) for image in images]) / len(images)
     return _MOST_PIXELS_IN_A_SHORT_RUN if mean_bytes < _SMALL_FILE_BYTES else _MOST_PIXELS_IN_A_RUN
