@@ -14,7 +14,7 @@ class Run(NamedTuple):
 
     images: list[EncodedImage]
     first_cell: int
-    cells_each: int = 0
+    cells_each: int = 0  # needed only to cut it
 
     def between(self, start: int, stop: int) -> "Run":
         return Run(self.images[start:stop], self.first_cell + start * self.cells_each, self.cells_each)
@@ -50,20 +50,20 @@ def lay_out(sequences: Sequence[Sequence[EncodedImage]], vision: Vision, pixels:
     # Images of one size share their geometry, which is then looked at once.
     distinct = {id(image.geometry): image.geometry for images in sequences for image in images}
     chains = {key: _chains_of(geometry, vision, pixels) for key, geometry in distinct.items()}
-    room = {key: sum(chain.room for chain in of_image) for key, of_image in chains.items()}
-    cells_per_sequence = [sum([room[id(image.geometry)] for image in images]) for images in sequences]
+    rooms = {key: sum(chain.room for chain in of_image) for key, of_image in chains.items()}
+    cells_per_sequence = [sum([rooms[id(image.geometry)] for image in images]) for images in sequences]
     shape, starts = vision.canvas(cells_per_sequence)
     runs: list[Run] = []
     to_continue = None  # what an image must have to join the last run
     for images, next_cell in zip(sequences, starts, strict=True):
         for image in images:
-            for geometry, cells, taken_up, view_size in chains[id(image.geometry)]:
+            for geometry, cells, room, view_size in chains[id(image.geometry)]:
                 if view_size is None or (next_cell, view_size, image.orientation) != to_continue:
                     runs.append(Run([], next_cell, cells))
                 part = image if geometry is image.geometry else image._replace(geometry=geometry)
                 runs[-1].images.append(part)
                 to_continue = next_cell + cells, view_size, image.orientation
-                next_cell += taken_up
+                next_cell += room
     return Layout(shape, runs, cells_per_sequence)
 
 
