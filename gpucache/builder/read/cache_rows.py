@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpucache._iterators import in_lists
 from gpucache.builder.read.factory_examples import from_factory
 from gpucache.errors import OptionError
 from gpucache.recipes.registry import describe_name
@@ -90,11 +91,12 @@ class CacheSource(Source):
             facts = zip(numbers.tolist(), hashes[numbers].tolist(), view.images["size"].tolist(), strict=True)
             images = (CachedImage(" ".join(map(str, of_image))) for of_image in facts)
             records = cache.records.read(view.samples)
-            for record, count in zip(records, view.samples["slots"].tolist(), strict=True):
+            images_by_record = in_lists(images, view.samples["slots"].tolist())
+            for record, own_images in zip(records, images_by_record, strict=True):
                 stored, origin = record_example(record), record_text(record)
                 turns = tuple(Turn(role, tuple(parts)) for role, parts in stored.turns)
                 schema = "text" if turns[0].role == "text" else usual_schema
-                example = Example(turns, tuple(itertools.islice(images, count)), schema)
+                example = Example(turns, tuple(own_images), schema)
                 example = with_details(example, stored.details)
                 yield ReadRow(self._origin(origin.source), origin.row, example, record_columns(record))
 

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
+from gpucache._iterators import in_lists
 from gpucache._numbers import Ints
 from gpucache.builder.read.checks import Checks
 from gpucache.builder.read.media import ImageFile
@@ -67,10 +68,9 @@ class Chunk:
         ]
 
     def _add(self, packed: PackedRows, image_numbers: Ints) -> None:
-        numbers_left = iter(image_numbers.tolist())
         rows = list(packed)
-        for row in rows:
-            numbers = list(itertools.islice(numbers_left, len(row.files)))
+        numbers_by_row = in_lists(image_numbers.tolist(), [len(row.files) for row in rows])
+        for row, numbers in zip(rows, numbers_by_row, strict=True):
             self.image_numbers.append(numbers)
             for file, number in zip(row.files, numbers, strict=True):
                 self._note_image(file, number)

@@ -4,11 +4,10 @@ The release that wrote that format mislabelled some templates, and its manifest 
 """
 
 import dataclasses
-import itertools
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
+from gpucache._iterators import in_lists
 from gpucache.builder.job import Job
 from gpucache.builder.read.chunks import Chunk
 from gpucache.builder.reuse.freshness import stale
@@ -44,13 +43,9 @@ def _stored_by_row(job: Job, records: PartRecords) -> dict[int, list[Stored]]:
     if records.shard is None:
         return by_row
     contents = ShardReader(job.out, [records.shard]).read(records.samples)
-    spans: Iterator[Any] = iter(records.spans.tolist())
-    for row, content, count in zip(
-        records.sample_rows.tolist(), contents, records.samples["spans"].tolist(), strict=True
-    ):
-        by_row.setdefault(row, []).append(
-            (record_ids(content).tolist(), list(itertools.islice(spans, count)))
-        )
+    spans_by_sample = in_lists(records.spans.tolist(), records.samples["spans"].tolist())
+    for row, content, spans in zip(records.sample_rows.tolist(), contents, spans_by_sample, strict=True):
+        by_row.setdefault(row, []).append((record_ids(content).tolist(), spans))
     return by_row
 
 
