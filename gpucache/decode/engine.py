@@ -125,7 +125,8 @@ class Engine:
         pieces = []
         for run in runs:
             height, width = run.images[0].geometry.resizes[-1].size
-            pieces += run.in_pieces(clamp(most_pixels // (height * width), 1, images_per_thread))
+            most_images = most_pixels // (height * width)
+            pieces += run.cut_to(clamp(most_images, 1, images_per_thread))
         return [_Work(self._threads.submit, [piece], partial(backend.decode, [piece])) for piece in pieces]
 
     def _fill(self, runs: Sequence[Run], decode: Callable[[], list[Views]], targets: _Targets) -> None:

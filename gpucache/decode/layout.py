@@ -19,7 +19,7 @@ class Run(NamedTuple):
     def between(self, start: int, stop: int) -> "Run":
         return Run(self.images[start:stop], self.first_cell + start * self.cells_each, self.cells_each)
 
-    def in_pieces(self, longest: int) -> list["Run"]:
+    def cut_to(self, longest: int) -> list["Run"]:
         return [self.between(start, start + longest) for start in range(0, len(self.images), longest)]
 
     def parted_by(self, test: Callable[[EncodedImage], bool]) -> Iterator[tuple[bool, "Run"]]:
