@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gpucache.decode.backends.protocol import Backend, Views
-from gpucache.decode.layout import Run
+from gpucache.decode.backends.protocol import Backend, RunImages, Views
 
 # With more, little is saved, and the first batch only waits longer.
 _MOST_IMAGES_TOGETHER = 64
@@ -17,7 +16,7 @@ _MOST_IMAGES_TOGETHER = 64
 
 @dataclass
 class _Batch:
-    runs: Sequence[Run]
+    runs: Sequence[RunImages]
     image_count: int
     decoded: list[Views] | None = None
 
@@ -30,9 +29,9 @@ class Backlog:
         # Weak, so that a batch whose work is cancelled is forgotten.
         self._waiting: collections.deque[weakref.ref[_Batch]] = collections.deque()
 
-    def add(self, runs: Sequence[Run]) -> Callable[[], list[Views]]:
+    def add(self, runs: Sequence[RunImages]) -> Callable[[], list[Views]]:
         """What decodes these runs. Any thread may add, but all the decoding must be on one."""
-        batch = _Batch(runs, image_count=sum(len(run.images) for run in runs))
+        batch = _Batch(runs, image_count=sum(map(len, runs)))
         self._waiting.append(weakref.ref(batch))
         return functools.partial(self._decode, batch)
 

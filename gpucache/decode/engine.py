@@ -114,7 +114,7 @@ class Engine:
     def _serial_work(self, runs: list[Run]) -> list[_Work]:
         if not runs:
             return []
-        return [_Work(self._threads.submit_serial, runs, self._backlog.add(runs))]
+        return [_Work(self._threads.submit_serial, runs, self._backlog.add([run.images for run in runs]))]
 
     def _parallel_work(self, backend: Backend, runs: list[Run]) -> list[_Work]:
         if not runs:
@@ -127,7 +127,8 @@ class Engine:
             height, width = run.images[0].geometry.resizes[-1].size
             most_images = most_pixels // (height * width)
             pieces += run.cut_to(clamp(most_images, 1, images_per_thread))
-        return [_Work(self._threads.submit, [piece], partial(backend.decode, [piece])) for piece in pieces]
+        submit = self._threads.submit
+        return [_Work(submit, [piece], partial(backend.decode, [piece.images])) for piece in pieces]
 
     def _fill(self, runs: Sequence[Run], decode: Callable[[], list[Views]], targets: _Targets) -> None:
         for run, views in zip(runs, decode(), strict=True):

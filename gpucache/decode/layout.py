@@ -14,7 +14,7 @@ class Run(NamedTuple):
 
     images: list[EncodedImage]
     first_cell: int
-    cells_each: int = 0  # needed only to cut it
+    cells_each: int
 
     def between(self, start: int, stop: int) -> "Run":
         return Run(self.images[start:stop], self.first_cell + start * self.cells_each, self.cells_each)

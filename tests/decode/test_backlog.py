@@ -11,7 +11,6 @@ from gpucache.decode.backends.cpu import CpuBackend
 from gpucache.decode.backends.dali import DaliBackend
 from gpucache.decode.backlog import Backlog
 from gpucache.decode.jobs import NO_SAMPLE
-from gpucache.decode.layout import Run
 from gpucache.decode.threads import Threads
 from tests.support import models
 from tests.support.data import build, save_picture, visualglm_rows
@@ -22,7 +21,7 @@ PREFETCH = 4
 
 
 def samples_in(runs):
-    return [image.sample_id for run in runs for image in run.images]
+    return [image.sample_id for run in runs for image in run]
 
 
 @pytest.fixture
@@ -153,14 +152,14 @@ class Echo:
         self.calls = []
 
     def decode(self, runs):
-        self.calls.append([run.images for run in runs])
+        self.calls.append(runs)
         return self.calls[-1]
 
 
 def test_a_batch_whose_work_was_dropped_is_not_decoded():
     backend = Echo()
     backlog = Backlog(backend)
-    first, dropped, last = (backlog.add([Run([number], 0)]) for number in range(3))
+    first, dropped, last = (backlog.add([[number]]) for number in range(3))
     del dropped
     assert (first(), last()) == ([[0]], [[2]])
     assert backend.calls == [[[0], [2]]]
@@ -169,6 +168,6 @@ def test_a_batch_whose_work_was_dropped_is_not_decoded():
 def test_batches_from_several_threads_may_be_decoded_out_of_order_and_still_once_each():
     backend = Echo()
     backlog = Backlog(backend)
-    large, small, other = (backlog.add([Run(images, 0)]) for images in ([0] * 64, [1], [2]))
+    large, small, other = (backlog.add([images]) for images in ([0] * 64, [1], [2]))
     assert (small(), large(), other()) == ([[1]], [[0] * 64], [[2]])
     assert backend.calls == [[[1]], [[0] * 64], [[2]]]

@@ -29,11 +29,11 @@ class Candidate(CpuBackend):
         self.batches, self.closed = [], 0
 
     def decode(self, runs):
-        samples = [image.sample_id for run in runs for image in run.images]
+        samples = [image.sample_id for run in runs for image in run]
         if NO_SAMPLE not in samples:
             self.batches.append(samples)
             self.before_batch(len(self.batches))
-        runs = [run._replace(images=[self.spoil_image(image) for image in run.images]) for run in runs]
+        runs = [[self.spoil_image(image) for image in run] for run in runs]
         return [[self.spoil_view(view) for view in views] for views in super().decode(runs)]
 
     def close(self):

@@ -70,7 +70,8 @@ def finished(pixels, pictures, orientation, dtype):
     canvas = torch.full((count + 2, cell_values), UNTOUCHED, dtype=dtype)
     image = EncodedImage(None, *pictures.shape[1:3], orientation, None, sample_id=0)
     finisher = Finisher(pixels, CPU)
-    finisher.finish(Run([image] * pictures.shape[0], first_cell=1), [pictures], finisher.cells_of(canvas))
+    run = Run([image] * pictures.shape[0], first_cell=1, cells_each=count // pictures.shape[0])
+    finisher.finish(run, [pictures], finisher.cells_of(canvas))
     assert (canvas[[0, -1]] == UNTOUCHED).all()
     return canvas[1:-1]
 

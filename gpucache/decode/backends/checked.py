@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Sequence
 
 from gpucache.decode.backends.probes import probe_images
-from gpucache.decode.backends.protocol import Backend, Views
+from gpucache.decode.backends.protocol import Backend, RunImages, Views
 from gpucache.decode.jobs import EncodedImage
-from gpucache.decode.layout import Run
 from gpucache.decode.views import as_tensor
 from gpucache.errors import DecodeError
 
@@ -44,7 +43,7 @@ class CheckedBackend:
         # Refused images go straight to the reference, on all of its threads.
         return not self._abandoned and self._candidate.accepts(image)
 
-    def decode(self, runs: Sequence[Run]) -> list[Views]:
+    def decode(self, runs: Sequence[RunImages]) -> list[Views]:
         with self._lock:
             if not self._checked:
                 if fault := self._fault_on_probes(runs):
@@ -67,9 +66,9 @@ class CheckedBackend:
     def close(self) -> None:
         self._candidate.close()
 
-    def _fault_on_probes(self, runs: Sequence[Run]) -> str | None:
-        images = [image for run in runs for image in run.images]
-        probes = [Run([probe], first_cell=0) for probe in probe_images(like=images)]
+    def _fault_on_probes(self, runs: Sequence[RunImages]) -> str | None:
+        images = [image for run in runs for image in run]
+        probes = [[probe] for probe in probe_images(like=images)]
         try:
             decoded = self._candidate.decode(probes)
         except Exception as error:  # and so does importing one
@@ -79,8 +78,8 @@ class CheckedBackend:
             return f"is {difference:.1f} levels off the CPU's pixels on a test picture"
         return None
 
-    def _note_failure(self, runs: Sequence[Run], failure: str) -> None:
-        samples = sorted({image.sample_id for run in runs for image in run.images})
+    def _note_failure(self, runs: Sequence[RunImages], failure: str) -> None:
+        samples = sorted({image.sample_id for run in runs for image in run})
         warnings.warn(
             f"The {self._candidate.name} backend failed on samples {samples}, which were redone on the CPU: "
             f"{failure}",

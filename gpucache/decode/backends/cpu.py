@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from gpucache._numbers import Bytes
-from gpucache.decode.backends.protocol import BackendOptions, Views
+from gpucache.decode.backends.protocol import BackendOptions, RunImages, Views
 from gpucache.decode.buffers import for_pictures
 from gpucache.decode.host_decoder import HostDecoder
 from gpucache.decode.jobs import EncodedImage, shape_of
-from gpucache.decode.layout import Run
 from gpucache.decode.routes import plain_crop
 from gpucache.decode.views import LoosePictures
 from gpucache.errors import DecodeError
@@ -25,13 +24,13 @@ class CpuBackend:
     def accepts(self, image: EncodedImage) -> bool:
         return True
 
-    def decode(self, runs: Sequence[Run]) -> list[Views]:
-        return [self._decode_run(run.images) for run in runs]
+    def decode(self, runs: Sequence[RunImages]) -> list[Views]:
+        return [self._decode_run(run) for run in runs]
 
     def close(self) -> None:
         """Its buffers belong to the threads, and end with them."""
 
-    def _decode_run(self, images: Sequence[EncodedImage]) -> Views:
+    def _decode_run(self, images: RunImages) -> Views:
         ready = list(map(_ready_planes, images))
         if any(planes is not None for planes in ready):
             all_planes = [

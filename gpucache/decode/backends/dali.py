@@ -8,9 +8,8 @@ import torch
 
 from gpucache.decode.backends.dali_graph import Chain, Tuning, define_graph, graph_inputs, mixed_arguments
 from gpucache.decode.backends.dali_memory import MOST_IMAGES_PER_CALL, decoder_threads, split_into_calls
-from gpucache.decode.backends.protocol import BackendOptions, Views
+from gpucache.decode.backends.protocol import BackendOptions, RunImages, Views
 from gpucache.decode.jobs import EncodedImage
-from gpucache.decode.layout import Run
 from gpucache.store.planes import is_planes
 
 # DALI repeats a picture's edge where Pillow ignores it, which shows in pictures that are nearly all edge.
@@ -35,17 +34,17 @@ class DaliBackend:
         is_giant = image.height * image.width > self._options.largest_pixels
         return not is_giant and not is_planes(image.data) and min(image.height, image.width) >= _SHORTEST_EDGE
 
-    def decode(self, runs: Sequence[Run]) -> list[Views]:
-        images = [image for run in runs for image in run.images]
+    def decode(self, runs: Sequence[RunImages]) -> list[Views]:
+        images = [image for run in runs for image in run]
         chain = self._chain.extended_for(images)
         if chain != self._chain:
             self._chain = chain
             self._pipeline = None
-        first, *others = (run.images[0].view_sizes() for run in runs)
+        first, *others = (run[0].view_sizes() for run in runs)
         if len(first) == 1 and all(other == first for other in others):
             block = self._decode_to_one_size(images)
-            return [[view] for view in block.split_with_sizes([len(run.images) for run in runs])]
-        decoded = [self._empty_views(run.images) for run in runs]
+            return [[view] for view in block.split_with_sizes([len(run) for run in runs])]
+        decoded = [self._empty_views(run) for run in runs]
         targets = (of_image for views in decoded for of_image in zip(*views, strict=True))
         for call in split_into_calls(images):
             self._copy_out(_image_by_image(self._run(images[call]), targets))

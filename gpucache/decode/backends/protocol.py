@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gpucache.decode.jobs import EncodedImage
-from gpucache.decode.layout import Run
 from gpucache.decode.stream import SideStream
 from gpucache.decode.views import Pictures
 from gpucache.recipes.geometry import Filter
 
+RunImages = Sequence[EncodedImage]  # which share their view sizes and their orientation
 Views = Sequence[Pictures]  # a run's, for each of `view_sizes()`, and not yet turned upright
 
 
@@ -42,7 +42,7 @@ class Backend(Protocol):
 
     def accepts(self, image: EncodedImage) -> bool: ...
 
-    def decode(self, runs: Sequence[Run]) -> list[Views]:
+    def decode(self, runs: Sequence[RunImages]) -> list[Views]:
         """The caller may keep the views. Tensors among them are ready in the order of the side stream."""
 
     def close(self) -> None:
