@@ -1,7 +1,7 @@
 """Where each image of a batch goes in the pixel tensor, and which images can be finished together."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpucache.decode.jobs import EncodedImage
@@ -53,18 +53,30 @@ def lay_out(sequences: Sequence[Sequence[EncodedImage]], vision: Vision, pixels:
     rooms = {key: sum(chain.room for chain in of_image) for key, of_image in chains.items()}
     cells_per_sequence = [sum([rooms[id(image.geometry)] for image in images]) for images in sequences]
     shape, starts = vision.canvas(cells_per_sequence)
-    runs: list[Run] = []
-    to_continue = None  # what an image must have to join the last run
+    return Layout(shape, _runs_of(_with_first_cells(sequences, starts, rooms), chains), cells_per_sequence)
+
+
+def _with_first_cells(
+    sequences: Sequence[Sequence[EncodedImage]], starts: Sequence[int], rooms: dict[int, int]
+) -> Iterator[tuple[EncodedImage, int]]:
     for images, next_cell in zip(sequences, starts, strict=True):
         for image in images:
-            for geometry, cells, room, view_size in chains[id(image.geometry)]:
-                if view_size is None or (next_cell, view_size, image.orientation) != to_continue:
-                    runs.append(Run([], next_cell, cells))
-                part = image if geometry is image.geometry else image._replace(geometry=geometry)
-                runs[-1].images.append(part)
-                to_continue = next_cell + cells, view_size, image.orientation
-                next_cell += room
-    return Layout(shape, runs, cells_per_sequence)
+            yield image, next_cell
+            next_cell += rooms[id(image.geometry)]
+
+
+def _runs_of(placed: Iterable[tuple[EncodedImage, int]], chains: dict[int, list[_Chain]]) -> list[Run]:
+    runs: list[Run] = []
+    to_continue = None  # what an image must have to join the last run
+    for image, next_cell in placed:
+        for geometry, cells, room, view_size in chains[id(image.geometry)]:
+            if view_size is None or (next_cell, view_size, image.orientation) != to_continue:
+                runs.append(Run([], next_cell, cells))
+            part = image if geometry is image.geometry else image._replace(geometry=geometry)
+            runs[-1].images.append(part)
+            to_continue = next_cell + cells, view_size, image.orientation
+            next_cell += room
+    return runs
 
 
 def _chains_of(whole: Geometry, vision: Vision, pixels: Pixels) -> list[_Chain]:
