@@ -31,8 +31,7 @@ class HostDecoder:
 
     def decode(self, image: EncodedImage, views: Sequence[Bytes]) -> None:
         """Fill `views`, which are (height, width, 4) arrays of the sizes `image.view_sizes()`."""
-        wrap = self._workspace.resizer.wrap
-        _run(self.steps(image, [Picture(view, wrap(view)) for view in views]))
+        _run(self.steps(image, [Picture.of(view, self._workspace.resizer) for view in views]))
 
     def views_in(self, blocks: Sequence[Bytes]) -> Iterator[Sequence[Picture]]:
         """Each image's, as `steps` takes them, from an (images, height, width, 4) array for each view."""

@@ -21,6 +21,10 @@ class Picture(NamedTuple):
     pixels: Bytes
     wrapped: Any  # as the resizer takes it
 
+    @classmethod
+    def of(cls, pixels: Bytes, resizer: Resizer) -> "Picture":
+        return cls(pixels, resizer.wrap(pixels))
+
 
 class Workspace(threading.local):
     """A thread's two buffers. Fresh memory would cost as much in page faults as a large decode does."""
@@ -47,7 +51,7 @@ class Workspace(threading.local):
         if known := self._blocks.get((address, block.shape)):
             return known
         borrowed = np.asarray(types.SimpleNamespace(__array_interface__=interface))
-        pictures = [Picture(pixels, self.resizer.wrap(pixels)) for pixels in borrowed]
+        pictures = [Picture.of(pixels, self.resizer) for pixels in borrowed]
         return self._blocks.keep((address, block.shape), pictures)
 
 
@@ -66,4 +70,4 @@ class _Buffer:
             self._memory = for_pictures(max(needed, 2 * len(self._memory)))
             self.pictures.clear()
         pixels: Bytes = np.ndarray((*size, 4), np.uint8, self._memory)
-        return self.pictures.keep(size, Picture(pixels, self._resizer.wrap(pixels)))
+        return self.pictures.keep(size, Picture.of(pixels, self._resizer))
