@@ -15,16 +15,36 @@ typedef struct {
     int merge;
 } Target;
 
+/* The pictures in an array of ([picture,] channel, y, x). */
+typedef struct {
+    const uint8_t *first;
+    Py_ssize_t count, bytes_apart;
+    Axes shape, steps;
+} Pictures;
+
+static Pictures
+pictures_in(const Py_buffer *array)
+{
+    bool is_one = array->ndim == 3;
+    const Py_ssize_t *shape = array->shape + array->ndim - 3, *strides = array->strides + array->ndim - 3;
+    return (Pictures){
+        .first = array->buf,
+        .count = is_one ? 1 : array->shape[0],
+        .bytes_apart = is_one ? 0 : array->strides[0],
+        .shape = {.channel = shape[0], .y = shape[1], .x = shape[2]},
+        .steps = {.channel = strides[0], .y = strides[1], .x = strides[2]},
+    };
+}
+
 /* Fills merge x merge cells from `to` on, and returns the one after them. */
 static inline char *
-normalise_square(const Py_buffer *picture, Py_ssize_t top, Py_ssize_t left, const Target *target, char *to)
+normalise_square(const uint8_t *corner, Axes from_steps, const Target *target, char *to)
 {
-    Axes from_steps = {.channel = picture->strides[0], .y = picture->strides[1], .x = picture->strides[2]};
     Axes to_steps = axes_from(target->cells.strides + 1, sizeof(float));
     Axes cell = axes_from(target->cells.shape + 1, 1);
-    for (Py_ssize_t y = top; y < top + target->merge * cell.y; y += cell.y) {
-        for (Py_ssize_t x = left; x < left + target->merge * cell.x; x += cell.x) {
-            const uint8_t *from = (uint8_t *)picture->buf + y * from_steps.y + x * from_steps.x;
+    for (Py_ssize_t y = 0; y < target->merge * cell.y; y += cell.y) {
+        for (Py_ssize_t x = 0; x < target->merge * cell.x; x += cell.x) {
+            const uint8_t *from = corner + y * from_steps.y + x * from_steps.x;
             if (!stream_cell(from, from_steps, (float *)to, to_steps, cell, target->factors.buf))
                 normalise_cell(from, from_steps, (float *)to, to_steps, cell, target->factors.buf);
             to += target->cells.strides[0];
@@ -33,21 +53,24 @@ normalise_square(const Py_buffer *picture, Py_ssize_t top, Py_ssize_t left, cons
     return to;
 }
 
-/* The same for all of a picture's squares. */
+/* The same for all the squares of all the pictures. */
 static char *
-normalise_picture(const Py_buffer *picture, const Target *target, char *to)
+normalise_pictures(Pictures pictures, const Target *target, char *to)
 {
-    Axes cell = axes_from(target->cells.shape + 1, 1);
-    for (Py_ssize_t top = 0; top < picture->shape[1]; top += target->merge * cell.y) {
-        for (Py_ssize_t left = 0; left < picture->shape[2]; left += target->merge * cell.x)
-            to = normalise_square(picture, top, left, target, to);
+    Axes cell = axes_from(target->cells.shape + 1, 1), steps = pictures.steps;
+    for (Py_ssize_t number = 0; number < pictures.count; number++) {
+        const uint8_t *picture = pictures.first + number * pictures.bytes_apart;
+        for (Py_ssize_t top = 0; top < pictures.shape.y; top += target->merge * cell.y) {
+            for (Py_ssize_t left = 0; left < pictures.shape.x; left += target->merge * cell.x)
+                to = normalise_square(picture + top * steps.y + left * steps.x, steps, target, to);
+        }
     }
     return to;
 }
 
 /* What is wrong with the arguments, or NULL. */
 static const char *
-fault_of(const Py_buffer *pictures, Py_ssize_t count, const Target *target)
+fault_of(const Py_buffer *arrays, Py_ssize_t count, const Target *target)
 {
     const Py_buffer *cells = &target->cells, *factors = &target->factors;
     if (strcmp(factors->format, "f") != 0 || factors->len != CHANNELS * sizeof(Factors))
@@ -60,33 +83,36 @@ fault_of(const Py_buffer *pictures, Py_ssize_t count, const Target *target)
         return "merge and a cell's edges must be positive";
 
     Py_ssize_t cells_filled = 0;
-    for (const Py_buffer *picture = pictures; picture < pictures + count; picture++) {
-        if (strcmp(picture->format, "B") != 0 || picture->ndim != 3 || picture->shape[0] != CHANNELS)
-            return "a picture must be uint8, of (3 channels, height, width)";
-        Py_ssize_t height = picture->shape[1], width = picture->shape[2];
-        if (height % (target->merge * cell.y) != 0 || width % (target->merge * cell.x) != 0)
+    for (const Py_buffer *array = arrays; array < arrays + count; array++) {
+        if (strcmp(array->format, "B") != 0 || (array->ndim != 3 && array->ndim != 4))
+            return "pictures must be uint8, of ([picture,] channel, y, x)";
+        Pictures pictures = pictures_in(array);
+        Axes shape = pictures.shape;
+        if (shape.channel != CHANNELS)
+            return "a picture must have 3 channels";
+        if (shape.y % (target->merge * cell.y) != 0 || shape.x % (target->merge * cell.x) != 0)
             return "a picture's edges must be multiples of merge times a cell's";
-        cells_filled += (height / cell.y) * (width / cell.x);
+        cells_filled += pictures.count * (shape.y / cell.y) * (shape.x / cell.x);
     }
     return cells_filled == cells->shape[0] ? NULL : "the pictures must fill the cells exactly";
 }
 
 /* Sets an exception if it fails. */
 static void
-normalise_pictures(PyObject *arrays, const Target *target)
+normalise_list(PyObject *list, const Target *target)
 {
-    Py_ssize_t count = PyList_GET_SIZE(arrays), opened = 0;
-    Py_buffer *pictures = PyMem_New(Py_buffer, count);
-    if (pictures == NULL) {
+    Py_ssize_t count = PyList_GET_SIZE(list), opened = 0;
+    Py_buffer *arrays = PyMem_New(Py_buffer, count);
+    if (arrays == NULL) {
         PyErr_NoMemory();
         return;
     }
     for (; opened < count; opened++) {
-        PyObject *array = PyList_GetItem(arrays, opened);
-        if (array == NULL || PyObject_GetBuffer(array, &pictures[opened], PyBUF_RECORDS_RO) != 0)
+        PyObject *array = PyList_GetItem(list, opened);
+        if (array == NULL || PyObject_GetBuffer(array, &arrays[opened], PyBUF_RECORDS_RO) != 0)
             goto release;
     }
-    const char *fault = fault_of(pictures, count, target);
+    const char *fault = fault_of(arrays, count, target);
     if (fault != NULL) {
         PyErr_SetString(PyExc_ValueError, fault);
         goto release;
@@ -95,14 +121,14 @@ normalise_pictures(PyObject *arrays, const Target *target)
     Py_BEGIN_ALLOW_THREADS
     char *to = target->cells.buf;
     for (Py_ssize_t number = 0; number < count; number++)
-        to = normalise_picture(&pictures[number], target, to);
+        to = normalise_pictures(pictures_in(&arrays[number]), target, to);
     end_streaming();
     Py_END_ALLOW_THREADS
 
 release:
     while (opened > 0)
-        PyBuffer_Release(&pictures[--opened]);
-    PyMem_Free(pictures);
+        PyBuffer_Release(&arrays[--opened]);
+    PyMem_Free(arrays);
 }
 
 static PyObject *
@@ -115,7 +141,7 @@ normalise(PyObject *Py_UNUSED(module), PyObject *arguments)
 
     if (PyObject_GetBuffer(factors, &target.factors, PyBUF_CONTIG_RO | PyBUF_FORMAT) == 0
         && PyObject_GetBuffer(cells, &target.cells, PyBUF_RECORDS) == 0)
-        normalise_pictures(pictures, &target);
+        normalise_list(pictures, &target);
     PyBuffer_Release(&target.factors);
     PyBuffer_Release(&target.cells);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);

@@ -49,13 +49,13 @@ def upright(pictures: torch.Tensor, orientation: int) -> torch.Tensor:
 
 
 def upright_planes(pictures: Pictures, orientation: int) -> list[Bytes]:
-    """Pictures on the host, each as (3, height, width). Nothing is copied."""
+    """Pictures on the host, in arrays of ([pictures,] 3, height, width). Nothing is copied."""
     if isinstance(pictures, LoosePictures):
-        all_planes = pictures.all_planes
+        arrays = pictures.all_planes
     else:
-        all_planes = list(pictures.numpy()[..., :3].transpose(0, 3, 1, 2))
+        arrays = [pictures.numpy()[..., :3].transpose(0, 3, 1, 2)]
     if orientation >= FIRST_TRANSPOSED:
-        all_planes = [planes.swapaxes(1, 2) for planes in all_planes]
-    if axes := tuple(axis + 1 for axis in FLIPS[orientation]):
-        all_planes = [np.flip(planes, axes) for planes in all_planes]
-    return all_planes
+        arrays = [array.swapaxes(-2, -1) for array in arrays]
+    if axes := tuple(axis - 2 for axis in FLIPS[orientation]):
+        arrays = [np.flip(array, axes) for array in arrays]
+    return arrays

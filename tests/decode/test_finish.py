@@ -114,6 +114,9 @@ def test_a_recipes_mean_and_std_may_be_any_three_numbers(written_as):
         {"pictures": [np.zeros((3, 4, 10), np.int8)]},
         {"pictures": [np.zeros((4, 4, 10), np.uint8)]},
         {"pictures": [np.zeros((3, 4, 10, 1), np.uint8)]},
+        {"pictures": [np.zeros((1, 1, 3, 4, 10), np.uint8)]},
+        {"pictures": [np.zeros((2, 3, 4, 10), np.uint8)]},
+        {"pictures": [np.zeros((0, 3, 4, 10), np.uint8)]},
         {"pictures": [np.zeros((3, 5, 10), np.uint8)]},
         {"pictures": [np.zeros((3, 4, 11), np.uint8)]},
         {"pictures": [np.zeros((3, 2, 20), np.uint8)]},  # as many cells, but in no whole square
