@@ -64,8 +64,9 @@ def _harmless_reduction(size: Size, resize: Sequence[Pass]) -> int:
 
 def _shrinkage(one_pass: Pass, size: Size) -> float:
     """How many stored pixels become one, along the pass's axis."""
-    pixels_used = size[one_pass.axis] * (one_pass.stop - one_pass.start)
-    return pixels_used / one_pass.size
+    stored_length = size[one_pass.axis]
+    share_kept = one_pass.stop - one_pass.start  # by the crop
+    return stored_length * share_kept / one_pass.size
 
 
 @functools.lru_cache(REMEMBERED_SIZES)

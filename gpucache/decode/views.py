@@ -4,8 +4,10 @@ import numpy as np
 import torch
 
 from gpucache._numbers import Bytes
-from gpucache.decode.jobs import FIRST_TRANSPOSED, FLIPS
+from gpucache.decode.jobs import ACROSS, DOWN, FIRST_TRANSPOSED, FLIPS
 from gpucache.decode.stream import SideStream
+
+_PLANE_AXES = {DOWN: -2, ACROSS: -1}  # from the end, since an array may hold one picture or several
 
 
 class LoosePictures:
@@ -56,6 +58,6 @@ def upright_planes(pictures: Pictures, orientation: int) -> list[Bytes]:
         arrays = [pictures.numpy()[..., :3].transpose(0, 3, 1, 2)]
     if orientation >= FIRST_TRANSPOSED:
         arrays = [array.swapaxes(-2, -1) for array in arrays]
-    if axes := tuple(axis - 2 for axis in FLIPS[orientation]):
+    if axes := tuple(_PLANE_AXES[axis] for axis in FLIPS[orientation]):
         arrays = [np.flip(array, axes) for array in arrays]
     return arrays

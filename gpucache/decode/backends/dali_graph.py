@@ -115,7 +115,7 @@ def graph_inputs(chain: Chain, images: Sequence[EncodedImage]) -> dict[str, Any]
 
 @functools.lru_cache(REMEMBERED_SIZES)
 def _pass_inputs(shape: Shape, resizes_in_graph: int) -> NDArray[np.float32]:
-    height, width, _, _ = shape
+    height, width, _, resizes = shape
     size: list[float] = [height, width]
     inputs = []
     for resize in passes_for(*shape):
@@ -129,6 +129,6 @@ def _pass_inputs(shape: Shape, resizes_in_graph: int) -> NDArray[np.float32]:
     # after its first resize, when a large photograph has become small.
     first_resize, later_resizes = inputs[:2], inputs[2:]
     idle = _PassInputs(first_resize[-1].size, [0.0, 0.0], [1.0, 1.0])
-    passes_in_graph = 2 * resizes_in_graph
-    idle_passes = [idle] * (passes_in_graph - len(inputs))
+    idle_resizes = resizes_in_graph - len(resizes)
+    idle_passes = [idle, idle] * idle_resizes  # a resize is two passes
     return np.array(first_resize + idle_passes + later_resizes, np.float32)
